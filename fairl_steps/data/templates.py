@@ -1,0 +1,38 @@
+"""Prompt templates. A field is a column's name and nothing more, so a template can neither run code nor reach it."""
+
+import json
+from string import Formatter
+
+from fairl_steps.data.values import Row, as_text
+from fairl_steps.errors import UserError
+
+BUILT_IN = {
+    "gsm8k": "{question}\n\nWork it out step by step, then end with a line of the form: #### <number>",
+    "openmathinstruct2": "{problem}\n\nWork it out step by step, and put the final answer in \\boxed{{}}.",
+}
+
+
+class Template:
+    def __init__(self, text: str, key: str) -> None:
+        self.key = key
+        try:
+            parts = list(Formatter().parse(text))
+        except ValueError:
+            raise UserError(f"`{key}` has a brace with no partner. Write {{{{ and }}}} for literal braces.") from None
+        self.parts = [
+            (literal, None if name is None else name + (f"!{how}" if how else "") + (f":{spec}" if spec else ""))
+            for literal, name, spec, how in parts
+        ]
+        self.fields = [name for _, name in self.parts if name is not None]
+
+    def fill(self, row: Row) -> str:
+        return "".join(literal + ("" if name is None else self._value(row, name)) for literal, name in self.parts)
+
+    def _value(self, row: Row, name: str) -> str:
+        if name not in row:
+            raise UserError(
+                f"`{self.key}` uses {{{name}}}, but this row has only the columns {', '.join(row)}. "
+                f"Use one of those, or write {{{{{name}}}}} for literal braces."
+            )
+        value = row[name]
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else as_text(value, name)

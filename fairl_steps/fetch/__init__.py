@@ -1,0 +1,1 @@
+"""The step that downloads a model, on the submitting host."""

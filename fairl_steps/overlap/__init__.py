@@ -1,0 +1,1 @@
+"""The step that looks for evaluation questions in training data."""

@@ -1,0 +1,1 @@
+"""The step that turns a data source into rows."""

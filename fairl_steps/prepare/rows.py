@@ -1,0 +1,129 @@
+"""Prepares a dataset in two streaming passes: convert and spool the rows, then write each to its side of the split."""
+
+import hashlib
+import json
+from array import array
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from fairl_steps.data.messages import as_turns
+from fairl_steps.data.readers import read_rows
+from fairl_steps.data.roles import ROLES, Converter
+from fairl_steps.data.stored import INDEX, ORIGIN, Columns, Writer
+from fairl_steps.data.text_files import NOT_TEXT
+from fairl_steps.data.values import MAX_ROW_BYTES, Dropped, Row, Tally, check_nesting, too_large
+from fairl_steps.errors import UserError, suggest
+from fairl_steps.progress import say
+from fairl_steps.settings.sources import Data
+from fairl_steps.settings.specs import PrepareSpec
+
+
+def _digest(value: Any, seed: int = 0) -> int:
+    return int.from_bytes(hashlib.blake2b(repr((seed, value)).encode(), digest_size=8).digest())
+
+
+def prompt_of(row: Row) -> Any:
+    """What a row asks, without any reply that it is to be trained on."""
+    if row.get("messages"):
+        replies = [n for n, turn in enumerate(row["messages"]) if turn["role"] == "assistant"]
+        return row["messages"][: replies[-1] if replies else None]
+    return as_turns(row.get("prompt") or row["text"], "user")
+
+
+def held_out(prompts: np.ndarray, groups: np.ndarray | None, wanted: int) -> np.ndarray:
+    """Which rows go to validation: whole groups, in the order of their seeded hashes, until there are enough.
+
+    A group that would make it half as large again as wanted is passed over.
+    """
+    keys = prompts
+    if groups is not None:
+        # Groups that share a prompt become one: each takes the least key that it can reach.
+        keys, settled = groups, False
+        memberships = [np.unique(by, return_inverse=True)[1] for by in (prompts, groups)]
+        while not settled:
+            before = keys
+            for members in memberships:
+                least = np.full(len(keys), np.iinfo(np.uint64).max, np.uint64)
+                np.minimum.at(least, members, keys)
+                keys = least[members]
+            settled = np.array_equal(before, keys)
+        # The least of many keys is small, which would put the largest groups first.
+        keys = keys * np.uint64(0x9E3779B97F4A7C15)
+    _, members, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    taken, total = np.zeros(len(sizes), bool), 0
+    for group, size in enumerate(sizes.tolist()):
+        if total >= wanted:
+            break
+        if total + size <= 1.5 * wanted:
+            taken[group], total = True, total + size
+    taken[sizes.argmin()] |= total == 0
+    return np.asarray(taken[members])
+
+
+def prepare_rows(spec: PrepareSpec, settings: Data) -> dict[str, Any]:
+    convert, tally, columns = Converter(settings), Tally(), Columns()
+    respell = convert.respell
+    prompts, groups = array("Q"), array("Q")
+    seen: set[int] = set()
+    spool = spec.work / "rows.jsonl"
+    with spool.open("wb") as file:
+        for place, read in islice(read_rows(spec.source, settings, set(respell.expected), tally), settings.limit):
+            tally.rows_read += 1
+            try:
+                check_nesting(read)
+                if all(value in (None, "") for value in read.values()):
+                    raise Dropped("empty row")
+                row = convert(read := respell(read))
+                read = convert.as_named(read)
+                if settings.group and settings.group not in read:
+                    raise UserError(
+                        f"`group` names '{settings.group}', which this row lacks. {suggest(settings.group, read)}"
+                    )
+                row |= {INDEX: tally.rows_read - 1, ORIGIN: place.rpartition("/")[2]}
+                line = json.dumps(row, ensure_ascii=False).encode()
+                if (content := _digest([row.get(role) for role in ROLES])) in seen:
+                    if settings.deduplicate:
+                        raise Dropped("duplicate")
+                    tally.notes["duplicates, which `deduplicate: true` would drop"] += 1
+                seen.add(content)
+            except Dropped as reason:
+                tally.drop(str(reason), place)
+                continue
+            except UnicodeEncodeError:
+                raise UserError(f"{place}: this row is not valid {settings.encoding or 'UTF-8'}. {NOT_TEXT}") from None
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from None
+            if len(line) > 3 * MAX_ROW_BYTES:
+                raise too_large(place)
+            columns.add(row)
+            file.write(line + b"\n")
+            if settings.validation:
+                prompts.append(_digest(prompt_of(row), spec.seed))
+                groups.append(_digest(read.get(settings.group or ""), spec.seed))
+            if tally.rows_read % 200_000 == 0:
+                say(f"{tally.rows_read:,} rows read")
+    if not tally.rows_kept:
+        raise UserError(
+            f"{spec.source.path} has no usable row{f'; dropped: {dict(tally.dropped)}' if tally.dropped else ''}."
+        )
+    validation = np.zeros(tally.rows_kept, bool)
+    if settings.validation:
+        wanted = (
+            settings.validation if settings.validation >= 1 else max(1, round(settings.validation * tally.rows_kept))
+        )
+        validation = held_out(np.array(prompts), np.array(groups) if settings.group else None, int(wanted))
+        if validation.all():
+            raise UserError(
+                f"`validation` would take all {tally.rows_kept} rows. Lower it, and mind that rows with one "
+                "prompt or group stay together."
+            )
+    writers = [Writer(spec.output / f"{split}.parquet", columns.schema()) for split in ("train", "validation")]
+    with spool.open("rb") as file:
+        for line, side in zip(file, validation.tolist(), strict=True):
+            writers[side].add(json.loads(line), len(line))
+    for writer in writers:
+        writer.close()
+    sizes = {"train": int((~validation).sum()), "validation": int(validation.sum())}
+    return {"shape": convert.shape and convert.shape.name, **tally.report(), **sizes, "columns": list(columns.types)}

@@ -1,0 +1,1 @@
+"""Loading models, and running them so that shared tokens are computed once."""

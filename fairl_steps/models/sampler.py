@@ -1,0 +1,154 @@
+"""The shared-prefix sampler: a prompt runs once, and its keys and values are kept once for all its replies.
+
+A fixed number of slots each hold one prompt and its replies. A finished reply leaves the batch, and a finished slot
+takes the next prompt.
+"""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairl_steps.models.attention import Options, TreeAttention, capped
+from fairl_steps.models.forward import logit_transform, run_backbone
+from fairl_steps.models.sampling import Request, pick
+from fairl_steps.models.tree import cut, fold
+from fairl_steps.settings.generation import Sampling
+
+
+class Cache:
+    """Keys and values, allocated once for each layer, and attention over them."""
+
+    def __init__(self, slots: int, replies: int, prompt_size: int, reply_size: int) -> None:
+        self.slots, self.replies, self.prompt_size, self.reply_size = slots, replies, prompt_size, reply_size
+        # By layer: [2, slots, heads, tokens, size] and [2, slots, heads, replies, tokens, size].
+        self.of_prompts: dict[Any, Tensor] = {}
+        self.of_replies: dict[Any, Tensor] = {}
+
+    def store_prompts(self, layer: Any, key: Tensor, value: Tensor, places: Tensor) -> None:
+        """`places` has three rows: for each token of the prompts its slot, its position and its node."""
+        if layer not in self.of_prompts:
+            heads, size = key.shape[1:]
+            self.of_prompts[layer] = key.new_zeros(2, self.slots, heads, self.prompt_size, size)
+            self.of_replies[layer] = key.new_zeros(2, self.slots, heads, self.replies, self.reply_size, size)
+        slot, position, node = places.to(key.device)
+        for cached, states in zip(self.of_prompts[layer], (key, value), strict=True):
+            cached[slot, :, position] = states[node]
+
+    def begin_step(self, slot: Tensor, reply: Tensor, prompt_lengths: Tensor, made: Tensor, device: Any) -> None:
+        """The rows of the coming pass, by slot and reply, and each slot's tokens so far. All are on the CPU."""
+        self.used = int(slot.max()) + 1
+        self.widths = int(prompt_lengths[slot].max()), int(made[slot].max())
+        self.rows = torch.stack([slot, reply, made[slot] - 1]).to(device)
+        prompts, made = prompt_lengths[: self.used, None], made[: self.used, None]
+        in_prompt, in_reply = (torch.arange(width) for width in self.widths)
+        absent = torch.cat([in_prompt >= prompts, in_reply >= made], 1)
+        distance = torch.cat([prompts + made - 1 - in_prompt, made - 1 - in_reply], 1)
+        self.absent, self.distance = (values[:, None, None, None].to(device) for values in (absent, distance))
+
+    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        slot, reply, position = self.rows.to(key.device)
+        heads, size = key.shape[1:]
+        of_prompts = self.of_prompts[layer][:, : self.used, :, : self.widths[0]]
+        of_replies = self.of_replies[layer][:, : self.used, :, :, : self.widths[1]]
+        of_replies[0][slot, :, reply, position], of_replies[1][slot, :, reply, position] = key, value
+        queries = query.new_zeros(self.used, heads, self.replies, query.shape[1] // heads, size)
+        queries[slot, :, reply] = query.unflatten(1, (heads, -1)) * options.scale
+        # All of a slot's replies meet their prompt in one product.
+        to_prompt = (queries.flatten(2, 3) @ of_prompts[0].mT).unflatten(2, queries.shape[2:4])
+        scores = capped(torch.cat([to_prompt, queries @ of_replies[0].mT], -1), options.softcap)
+        hidden = self.absent | (self.distance >= options.window) if options.window else self.absent
+        scores.masked_fill_(hidden.to(key.device), torch.finfo(scores.dtype).min)
+        on_prompt, on_reply = scores.softmax(-1, torch.float32).to(value.dtype).split(self.widths, -1)
+        output = (on_prompt.flatten(2, 3) @ of_prompts[1]).view_as(queries) + on_reply @ of_replies[1]
+        return output[slot, :, reply].flatten(1, 2)
+
+
+class Sampler:
+    def __init__(self, model: Any, requests: list[Request], replies: int, settings: Sampling, stops: list[int]) -> None:
+        self.model, self.requests, self.settings, self.stops = model, requests, settings, stops
+        slots = min(len(requests), max(1, settings.concurrency // replies))
+        self.cache = Cache(slots, replies, max(len(request.prompt) for request in requests), settings.max_new_tokens)
+        self.results: list[list[list[int]]] = [[[] for _ in range(replies)] for _ in requests]
+        self.holder = [0] * slots
+        self.live = torch.zeros(slots, replies, dtype=torch.bool)
+        self.last = torch.zeros(slots, replies, dtype=torch.long)
+        self.prompt_lengths, self.made = torch.zeros(2, slots, dtype=torch.long)
+        self.draws = torch.ones(slots, replies, settings.max_new_tokens)
+        self.seen: Tensor | None = None
+        if settings.repetition_penalty != 1:
+            self.seen = torch.zeros(slots, replies, model.config.vocab_size, dtype=torch.bool, device=model.device)
+
+    @torch.no_grad()
+    def run(self, budget: int) -> list[list[list[int]]]:
+        # Longest first, so that the prompts in the slots are of similar length.
+        waiting = deque(sorted(range(len(self.requests)), key=lambda index: -len(self.requests[index].prompt)))
+        while waiting or self.live.any():
+            free = (~self.live.any(1)).nonzero()[:, 0].tolist()
+            # Starting a few prompts at once costs little more than starting one.
+            if waiting and len(free) >= min(len(waiting), len(self.holder) / 8):
+                starting = [(slot, waiting.popleft()) for slot in free[: len(waiting)]]
+                for batch in cut([[self.requests[index].prompt] for _, index in starting], budget):
+                    self._start([starting[n] for n in batch])
+            else:
+                self._step()
+        return self.results
+
+    def _start(self, starting: list[tuple[int, int]]) -> None:
+        backbone, slots = self.model.base_model, torch.tensor([slot for slot, _ in starting])
+        tree = fold([self.requests[index].prompt for _, index in starting])
+        places = []
+        for (slot, index), path in zip(starting, tree.paths, strict=True):
+            request = self.requests[index]
+            self.holder[slot], self.live[slot], self.made[slot], self.prompt_lengths[slot] = index, True, 0, len(path)
+            if self.settings.temperature:
+                self.draws[slot] = request.draws(*self.draws.shape[1:])
+            if self.seen is not None:
+                self.seen[slot] = False
+                self.seen[slot, :, request.prompt] = True
+            places.append(
+                torch.stack([torch.full((len(path),), slot), torch.arange(len(path)), torch.from_numpy(path)])
+            )
+        all_places = torch.cat(places, 1).to(backbone.device)
+        over_tree = TreeAttention(tree, backbone.attention_kernel, backbone.device)
+
+        def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+            self.cache.store_prompts(layer, key, value, all_places)
+            return over_tree(layer, query, key, value, options)
+
+        hidden = run_backbone(backbone, tree.tokens, tree.positions, attend)[[int(path[-1]) for path in tree.paths]]
+        replies = self.live.shape[1]
+        logits = self._logits(hidden).repeat_interleave(replies, 0)
+        self._emit(logits, slots.repeat_interleave(replies), torch.arange(replies).repeat(len(slots)))
+
+    def _step(self) -> None:
+        slot, reply = self.live.nonzero().T
+        self.cache.begin_step(slot, reply, self.prompt_lengths, self.made, self.model.device)
+        positions = (self.prompt_lengths + self.made - 1)[slot]
+        self._emit(
+            self._logits(run_backbone(self.model.base_model, self.last[slot, reply], positions, self.cache)),
+            slot,
+            reply,
+        )
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        scale, softcap = logit_transform(self.model.config)
+        logits = self.model.get_output_embeddings()(hidden).to(self.model.device)
+        return capped(logits if scale == 1 else logits * scale, softcap)
+
+    def _emit(self, logits: Tensor, slot: Tensor, reply: Tensor) -> None:
+        made, device = self.made[slot], logits.device
+        seen = None if self.seen is None else self.seen[slot, reply]
+        tokens = pick(
+            logits, self.settings, self.stops, made.to(device), seen, self.draws[slot, reply, made].to(device)
+        )
+        if self.seen is not None:
+            self.seen[slot, reply, tokens] = True
+        self.last[slot, reply] = tokens = tokens.cpu()
+        self.made[slot.unique()] += 1
+        self.live[slot, reply] = ~torch.isin(tokens, torch.tensor(self.stops)) & (
+            made + 1 < self.settings.max_new_tokens
+        )
+        for at, number, token in zip(slot.tolist(), reply.tolist(), tokens.tolist(), strict=True):
+            self.results[self.holder[at]][number].append(token)

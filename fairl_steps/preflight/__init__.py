@@ -1,0 +1,1 @@
+"""The step that finds mistakes before any GPU job starts."""

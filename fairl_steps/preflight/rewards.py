@@ -1,0 +1,76 @@
+"""Checks that a stage's rewards, and an evaluation's grader, can score the real rows."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from fairl_steps.data.chat import Chat
+from fairl_steps.data.tokenized import StageData
+from fairl_steps.data.values import Row
+from fairl_steps.errors import Outage, UserError, brief
+from fairl_steps.models.loading import has_score_head, load_chat, load_config
+from fairl_steps.rewards.base import Completion
+from fairl_steps.rewards.combined import SCORERS
+from fairl_steps.rewards.graders import grader_for, reference_answer
+from fairl_steps.settings.methods import Ppo, Rl
+from fairl_steps.settings.rewards import Format, FunctionReward, ServerReward
+from fairl_steps.settings.specs import TrainSpec
+
+# Answers that are no plain numbers take some milliseconds each, so only this many different ones are tried.
+ANSWERS_TRIED = 5000
+
+
+def check_answers(settings: Any, name: str, rows: Iterable[tuple[str, Row]]) -> list[str]:
+    grader = grader_for(settings)
+    if grader is None:
+        return []
+    readable: dict[str, bool] = {}
+    faults, count = [], 0
+    for origin, row in rows:
+        count += 1
+        if (answer := reference_answer(row)) in (None, ""):
+            raise UserError(
+                f"{name} needs an answer in every row, but {origin} has none. Map it with `columns: {{answer: ...}}`."
+            )
+        if repr(answer) not in readable and len(readable) < ANSWERS_TRIED:
+            readable[repr(answer)] = grader.readable(answer)
+        if not readable.get(repr(answer), True):
+            faults.append(f"{brief(answer)} at {origin}")
+    message = f"{name} cannot read the answer of {len(faults)} of {count} rows, such as {''.join(faults[:1])}."
+    if len(faults) > count / 2:
+        raise UserError(f"{message} Map the right column with `columns: {{answer: ...}}`.")
+    return [f"{message} No reply to those can be right."] if faults else []
+
+
+def check_rewards(spec: TrainSpec, stage: Rl, data: StageData, chat: Chat) -> list[str]:
+    findings = []
+    trial = [
+        Completion(str(reference_answer(e.extra["row"]) or "A trial reply."), e.extra["row"])
+        for e in islice(data.train, 2)
+    ]
+    for reward in stage.rewards:
+        rows = ((e.extra["origin"], e.extra["row"]) for examples in (data.train, data.validation) for e in examples)
+        findings += check_answers(reward, f"the reward {reward.title}", rows)
+        if isinstance(reward, FunctionReward):
+            SCORERS["function"](reward)(trial)
+        elif isinstance(reward, ServerReward):
+            try:
+                SCORERS["url"](reward.model_copy(update={"retries": 0, "timeout": min(reward.timeout, 10)}))(trial)
+            except Outage as error:
+                findings.append(f"{error} It has to be up when {spec.name} starts.")
+        elif isinstance(reward, Format) and not chat.decode(chat.encode(f"<{reward.think}>")):
+            raise UserError(
+                f"<{reward.think}> is a special token of this model, which rewards never see. Use other tags."
+            )
+    for name, helper in spec.helpers.items():
+        config = load_config(helper)
+        if helper.stage is None and not (has_score_head(config) and config.num_labels == 1):
+            raise UserError(f"{name} is not a reward model: it has no trained head that gives one score.")
+        vocabulary = load_chat(helper).tokenizer.get_vocab()
+        if isinstance(stage, Ppo) and name == stage.critic and vocabulary != chat.tokenizer.get_vocab():
+            raise UserError(
+                f"the critic reads the policy's tokens, but {name} has another vocabulary. Use `critic: policy`."
+            )
+    if stage.method == "ppo" and stage.batch_size * stage.minibatches * stage.group_size == 1:
+        findings.append("a rollout of one completion has nothing to be compared with. Raise `batch_size`.")
+    return findings

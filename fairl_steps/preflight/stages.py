@@ -1,0 +1,152 @@
+"""Checks of a training stage that need its tokenizer, its model's architecture or TRL, but no weights."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from pydantic import TypeAdapter, ValidationError
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from fairl_steps.data.tokenized import StageData
+from fairl_steps.errors import UserError, brief, suggest
+from fairl_steps.models.adapters import embedding_names, lora_config
+from fairl_steps.models.forward import obstacle
+from fairl_steps.models.loading import context_length, has_score_head, load_config
+from fairl_steps.settings.specs import TrainSpec
+from fairl_steps.train.arguments import trl_arguments
+from fairl_steps.train.methods import TRAINERS
+
+# Of GRPO's own arguments, only those of the rollout reach PPO.
+PPO_ARGUMENTS = (
+    "vllm_gpu_memory_utilization",
+    "vllm_tensor_parallel_size",
+    "vllm_enable_sleep_mode",
+    "vllm_model_impl",
+)
+
+
+def check_trainer_arguments(spec: TrainSpec, steps: int) -> None:
+    stage, method = spec.settings, TRAINERS[spec.settings.method]
+    fields: dict[str, Any] = {field.name: field for field in dataclasses.fields(method.config_class)}
+    general = {field.name for field in dataclasses.fields(method.config_class.__mro__[-2])}
+    for name, value in stage.trainer.items():
+        if name not in fields:
+            hint = suggest(name, fields)
+            raise UserError(
+                f"trainer.{name} is no argument of {method.config_class.__name__}. {hint if len(hint) < 99 else ''}"
+            )
+        if stage.method == "ppo" and name not in (*general, *PPO_ARGUMENTS):
+            raise UserError(f"trainer.{name} belongs to GRPO's loss, and has no effect on PPO. Remove it.")
+        if name.startswith("vllm_") and getattr(stage, "backend", None) != "vllm":
+            raise UserError(f"trainer.{name} has no effect without `backend: vllm`. Remove it.")
+        if fields[name].type in (int, float, bool, int | None, float | None, bool | None):
+            try:
+                TypeAdapter(fields[name].type).validate_python(value, strict=True)
+            except ValidationError as error:
+                raise UserError(f"trainer.{name}: found {brief(value)}. {error.errors()[0]['msg']}.") from None
+    # These depend on the GPUs, which this job does not have.
+    portable = {name: value for name, value in stage.trainer.items() if name != "tf32"}
+    try:
+        method.config_class(**trl_arguments(method, spec, steps, "fp32") | portable)
+    except (ValueError, TypeError, ImportError) as error:
+        raise UserError(f"TRL refuses the stage's `trainer` arguments: {error}") from None
+
+
+def empty_model(spec: TrainSpec) -> Any:
+    """The stage's architecture, without memory for weights."""
+    config, scorer = load_config(spec.start), spec.settings.makes == "reward"
+    if has_score_head(config) and not scorer:
+        raise UserError(f"`from` names {spec.start.name}, a reward model, but this stage trains a language model.")
+    if scorer and has_score_head(config) and config.num_labels != 1:
+        raise UserError(f"{spec.start.name} gives {config.num_labels} scores, but a reward model gives one.")
+    config.num_labels = 1
+    options = {"trust_remote_code": spec.start.root.trust_remote_code}
+    attention = spec.settings.attention
+    if attention and "flash" not in attention:
+        options["attn_implementation"] = attention  # type: ignore[assignment]
+    try:
+        with torch.device("meta"):
+            return (AutoModelForSequenceClassification if scorer else AutoModelForCausalLM).from_config(
+                config, **options
+            )
+    except (ValueError, ImportError) as error:
+        raise UserError(f"{spec.start.root.path} cannot be built: {str(error).splitlines()[0]}") from None
+
+
+def add_adapter(spec: TrainSpec, model: Any) -> None:
+    """Adds the stage's adapter to an empty model, after checking that each name in it reaches some layer."""
+    lora = spec.settings.lora
+    if lora is None:
+        return
+    modules = [name for name, _ in model.named_modules()]
+    leaves = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
+    for key in ("target_modules", "exclude_modules", "modules_to_save"):
+        names = getattr(lora, key)
+        for name in names if names != ["all-linear"] or key != "target_modules" else []:
+            if not any(module == name or module.endswith(f".{name}") for module in modules):
+                raise UserError(
+                    f"lora.{key}: {spec.start.root.path} has no layer called '{name}'. {suggest(name, leaves)}"
+                )
+    if head := set(lora.target_modules) & set(embedding_names(model)[1:]):
+        raise UserError(f"lora.target_modules: TRL cannot adapt {head.pop()}. List it in `modules_to_save` instead.")
+    task = "SEQ_CLS" if spec.settings.makes == "reward" else "CAUSAL_LM"
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            get_peft_model(model, lora_config(lora, model, task, bool(getattr(spec.settings, "add_tokens", None))))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"lora: {str(error).splitlines()[0]}") from None
+
+
+def check_parallelism(spec: TrainSpec, model: Any) -> None:
+    config, resources = model.config.get_text_config(), spec.resources
+    router_loss = hasattr(config, "output_router_logits") and spec.settings.trainer.get("router_aux_loss_coef") != 0
+    if resources.context_parallel > 1 and "neftune_noise_alpha" in spec.settings.trainer:
+        raise UserError("`context_parallel` needs the shared-prefix forward, which NEFTune cannot use.")
+    if resources.context_parallel > 1 and (reason := obstacle(config, spec.settings.share_prefixes, router_loss)):
+        raise UserError(f"`context_parallel` needs the shared-prefix forward, but {reason}.")
+    if resources.tensor_parallel > 1 and not getattr(config, "base_model_tp_plan", None):
+        raise UserError(f"Transformers has no plan for tensor parallelism in {config.model_type}. Use zero3 instead.")
+    for key, heads in (("context_parallel", "num_attention_heads"), ("tensor_parallel", "num_key_value_heads")):
+        if (ranks := getattr(resources, key)) > 1 and getattr(config, heads, ranks) % ranks:
+            raise UserError(f"`{key}` is {ranks}, which does not divide the model's {getattr(config, heads)} heads.")
+
+
+def check_lengths(spec: TrainSpec, data: StageData, model: Any) -> None:
+    context, stage = context_length(model.config), spec.settings
+    longest = max(report["tokens"]["max"] for report in data.report["data"].values()) + getattr(
+        stage, "max_new_tokens", 0
+    )
+    if context and min(longest, stage.max_length) > context:
+        raise UserError(f"rows reach {longest} tokens, but the model reads {context}. Set `max_length: {context}`.")
+
+
+def check_schedule(spec: TrainSpec, data: StageData, steps: int) -> list[str]:
+    """Refuses a schedule that would train nothing, and returns warnings about one that trains less than it seems to."""
+    stage, rows = spec.settings, len(data.train)
+    warmup = stage.warmup_steps(steps)
+    if warmup >= steps:
+        raise UserError(f"`warmup` takes {warmup} steps of {steps}, so the learning rate is never reached. Lower it.")
+    if stage.schedule == "wsd" and warmup + stage.decay_steps(steps) > steps:
+        raise UserError(f"`warmup` and `decay` together are longer than the {steps} steps. Lower one.")
+    if stage.early_stopping and not len(data.validation):
+        raise UserError("`early_stopping` needs validation rows, but all of them were dropped.")
+    seen, rate, usual = steps / stage.steps_for(rows), stage.peak_learning_rate, stage.learning_rates[bool(stage.lora)]
+    read, cut = data.report["rows_read"], data.report["notes"].get("cut at max_length", 0)
+    lost = read - data.report["rows_kept"]
+    narrow = spec.start.root.dtype.endswith("16") and not stage.lora and not stage.resources.zero_stage
+    findings = [
+        (stage.batch_size > rows, f"`batch_size` is {stage.batch_size}, but there are only {rows} rows."),
+        (steps < 5 and not stage.max_steps, f"there are only {steps} step(s). Lower `batch_size` or raise `epochs`."),
+        (stage.max_steps and seen < 1, f"`max_steps` ends the stage after {seen:.0%} of the rows."),
+        (warmup > steps / 2, f"`warmup` takes {warmup} of the {steps} steps."),
+        ((stage.eval_steps or 0) > steps, f"`eval_steps` is beyond the {steps} steps."),
+        ((stage.save_steps or 0) > steps, f"`save_steps` is beyond the {steps} steps, so no checkpoint is written."),
+        (rate > 100 * usual, f"a `learning_rate` of {rate:g} may wreck the model."),
+        (rate < usual / 50, f"a `learning_rate` of {rate:g} will hardly change the model."),
+        (narrow, "16-bit weights lose AdamW's small updates. Remove the model's `dtype`."),
+        (lost > read / 10, f"{lost} of {read} rows are dropped."),
+        (cut > read / 10, f"{cut} rows are cut, and will not teach the model to stop. Raise `max_length`."),
+    ]
+    return [finding for applies, finding in findings if applies]

@@ -1,0 +1,1 @@
+"""Scoring completions: one file per kind of reward."""

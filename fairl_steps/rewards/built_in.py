@@ -1,0 +1,37 @@
+"""The built-in rewards."""
+
+import re
+
+from fairl_steps.rewards.base import Completion, Scorer
+from fairl_steps.rewards.graders import grader_for, reference_answer
+from fairl_steps.settings.rewards import Format, Length, Regex, Reward
+
+
+def graded(settings: Reward) -> Scorer:
+    grader = grader_for(settings)
+    assert grader
+    return lambda completions: [float(grader.grade(one.text, reference_answer(one.row))[1]) for one in completions]
+
+
+def well_formed(settings: Format) -> Scorer:
+    tags = [f"<{settings.think}>", f"</{settings.think}>", f"<{settings.answer}>", f"</{settings.answer}>"]
+    pattern = re.compile(r"\s*{}.*{}\s*{}.*{}\s*".format(*map(re.escape, tags)), re.DOTALL)
+
+    def score(completion: Completion) -> float:
+        opened_by_prompt = isinstance(completion.prompt, str) and completion.prompt.rstrip().endswith(tags[0])
+        text = tags[0] + completion.text if opened_by_prompt else completion.text
+        return float(all(text.count(tag) == 1 for tag in tags) and bool(pattern.fullmatch(text)))
+
+    return lambda completions: list(map(score, completions))
+
+
+def matching(settings: Regex) -> Scorer:
+    return lambda completions: [float(bool(re.search(settings.pattern, one.text))) for one in completions]
+
+
+def near_length(settings: Length) -> Scorer:
+    def score(completion: Completion) -> float:
+        length = len(completion.text.split() if settings.unit == "words" else completion.text)
+        return max(0.0, 1 - abs(length - settings.target) / (settings.tolerance or max(settings.target, 1)))
+
+    return lambda completions: list(map(score, completions))

@@ -1,0 +1,69 @@
+"""From rewards to advantages."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fairl_steps.settings.methods import Rl
+
+
+@dataclass
+class Moments:
+    """The mean and spread of all the values seen so far."""
+
+    count: float = 0.0
+    mean: float = 0.0
+    squares: float = 0.0
+
+    def add(self, values: np.ndarray) -> None:
+        total, shift = self.count + len(values), float(values.mean()) - self.mean
+        self.squares += float(values.var()) * len(values) + shift**2 * self.count * len(values) / total
+        self.count, self.mean = total, self.mean + shift * len(values) / total
+
+    @property
+    def spread(self) -> float:
+        """Never so small that dividing by it would blow up rounding error."""
+        spread = (self.squares / self.count) ** 0.5 if self.count else 0.0
+        return spread if spread > 1e-6 * max(1.0, abs(self.mean)) else 1.0
+
+    def standardized(self, values: np.ndarray) -> np.ndarray:
+        return (values - self.mean) / self.spread
+
+
+def standardized(values: np.ndarray) -> np.ndarray:
+    moments = Moments()
+    moments.add(values)
+    return moments.standardized(values)
+
+
+def shaped(rewards: np.ndarray, stage: Rl, running: Moments) -> np.ndarray:
+    """Rewards normalised, scaled, biased and clipped, in that order."""
+    if stage.reward_normalization == "running":
+        running.add(rewards)
+        rewards = running.standardized(rewards)
+    elif stage.reward_normalization == "batch":
+        rewards = standardized(rewards)
+    rewards = rewards * stage.reward_scale + stage.reward_bias
+    return rewards.clip(-stage.reward_clip, stage.reward_clip) if stage.reward_clip else rewards
+
+
+def is_flat(rewards: np.ndarray) -> np.ndarray:
+    """For each group, whether its rewards differ by no more than rounding."""
+    return np.asarray(np.ptp(rewards, axis=1) <= 1e-7 * np.abs(rewards).max(axis=1))
+
+
+def group_advantages(rewards: np.ndarray, scale: str) -> np.ndarray:
+    """TRL's advantages for rewards of shape [groups, completions], but exactly 0 in a flat group."""
+    advantages = rewards - rewards.mean(axis=1, keepdims=True)
+    if scale != "none":
+        advantages = advantages / (rewards.std(axis=1 if scale == "group" else None, ddof=1, keepdims=True) + 1e-4)
+    return np.where(is_flat(rewards)[:, None], 0.0, advantages)
+
+
+def gae(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np.ndarray:
+    """Generalised advantage estimation over one completion, which ends after its last token."""
+    surprises = rewards + gamma * np.append(values[1:], 0.0) - values
+    advantages, following = np.zeros(len(rewards)), 0.0
+    for t in reversed(range(len(rewards))):
+        advantages[t] = following = surprises[t] + gamma * lam * following
+    return advantages

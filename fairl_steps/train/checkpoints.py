@@ -1,0 +1,124 @@
+"""Checkpoints, which exist whole or not at all, and the clock that says when to write one."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fairl_steps.errors import UserError
+from fairl_steps.files import files_under, flush_to_disk, read_json_or, write_json
+from fairl_steps.models import hardware
+from fairl_steps.progress import warn
+from fairl_steps.settings.training import Stage
+
+INDEX = "checkpoint.json"
+FORMAT = 1
+# Saving may take one part in this many of a run.
+WORK_PER_SAVE = 20
+# For the process to end, and for Slurm's clock to differ from ours.
+DEADLINE_MARGIN = 10
+
+
+@contextmanager
+def all_ranks_write(folder: Path, index: dict[str, Any] | None = None) -> Iterator[Path]:
+    """Gives a folder to write into, which takes the name `folder` only when every rank has finished."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    if hardware.rank() == 0:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+    hardware.barrier()
+    try:
+        yield partial
+        flush_to_disk(partial, missing_ok=True)
+        hardware.barrier()
+        if hardware.rank() == 0:
+            if index is not None:
+                sizes = {file.relative_to(partial).as_posix(): file.stat().st_size for file in files_under(partial)}
+                write_json(partial / INDEX, index | {"format": FORMAT, "files": sizes})
+                flush_to_disk(partial)
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)  # If the disk is full, this makes room to say so.
+        raise
+    hardware.barrier()
+
+
+class Checkpoints:
+    """`layout` names the family of hardware layouts that can read one another's checkpoints."""
+
+    def __init__(self, folder: Path, layout: str) -> None:
+        self.folder, self.layout = folder, layout
+
+    def _all(self) -> list[Path]:
+        return sorted(self.folder.glob("checkpoint-*"), key=lambda path: int(path.name.rpartition("-")[2]))
+
+    def latest(self) -> tuple[Path, dict[str, Any]] | None:
+        for path in reversed(self._all()):
+            index = read_json_or(path / INDEX, None)
+            sizes = index["files"] if index else {INDEX: -1}
+            cut = [
+                name
+                for name, size in sizes.items()
+                if not (path / name).exists() or (path / name).stat().st_size != size
+            ]
+            if cut:
+                warn(f"{path.name} is damaged ({cut[0]} is missing or cut short), so the one before it is used.")
+            elif index["format"] > FORMAT:
+                raise UserError(f"{path} was written by a later version of fairl. Upgrade fairl to go on from it.")
+            elif index["layout"] != self.layout:
+                raise UserError(
+                    f"{path} holds optimizer state in the form of {index['layout']}, which {self.layout} cannot read. "
+                    f"Put `resources` back to go on from step {index['step']}, or delete {self.folder} to start over."
+                )
+            else:
+                return path, index
+        return None
+
+    def writing(self, step: int, state: dict[str, Any]) -> Any:
+        return all_ranks_write(self.folder / f"checkpoint-{step}", {"step": step, "layout": self.layout} | state)
+
+    def prune(self, keep: int, step: int) -> list[dict[str, Any]]:
+        """Keep the last checkpoints up to `step`, and return their indices. Any later one is damaged."""
+        usable = [path for path in self._all() if int(path.name.rpartition("-")[2]) <= step][-keep:]
+        for path in set(self._all()) - set(usable):
+            shutil.rmtree(doomed := path.with_name(".discarded"), ignore_errors=True)
+            path.rename(doomed)
+            shutil.rmtree(doomed)
+        return [read_json_or(path / INDEX, {}) for path in usable]
+
+
+class Clock:
+    """Times steps and saves, to space the checkpoints and to stop ahead of a time limit."""
+
+    def __init__(self, stage: Stage, steps_per_epoch: int, deadline: float | None, timed: dict[str, float]) -> None:
+        """`timed` is what `timings` gave in an earlier attempt, if there was one."""
+        self.every = [n for n in (stage.save_steps, stage.save_epochs and stage.save_epochs * steps_per_epoch) if n]
+        self.interval, self.deadline = stage.save_minutes * 60, deadline
+        self.last_save = self.last_step = time.time()
+        self.save_seconds, self.longest_step = timed.get("save_seconds"), timed.get("longest_step", 0.0)
+
+    def timings(self) -> dict[str, float | None]:
+        return {"save_seconds": self.save_seconds, "longest_step": self.longest_step}
+
+    def stepped(self) -> None:
+        now = time.time()
+        self.longest_step, self.last_step = max(self.longest_step, now - self.last_step), now
+
+    def saved(self, seconds: float) -> None:
+        self.save_seconds = max(seconds, self.save_seconds or 0)
+        self.last_save = self.last_step = time.time()
+
+    def save_due(self, step: int) -> bool:
+        if self.deadline and self.save_seconds is None:
+            return True  # Only a save that has been timed tells how early to stop.
+        if self.every:
+            return any(step % every == 0 for every in self.every)
+        return time.time() - self.last_save >= max(self.interval, WORK_PER_SAVE * (self.save_seconds or 0))
+
+    def out_of_time(self) -> bool:
+        """Whether one more step and a save might not fit before the limit."""
+        needed = 1.5 * self.longest_step + 2 * (self.save_seconds or 0) + DEADLINE_MARGIN
+        return self.deadline is not None and time.time() + needed > self.deadline

@@ -1,0 +1,37 @@
+"""PPO's critic: a reward model's architecture, read at every token."""
+
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from torch import Tensor, nn
+from trl.trainer.utils import disable_dropout_in_model
+
+from fairl_steps.models.adapters import lora_config
+from fairl_steps.models.forward import hidden_at, obstacle, share_prefixes
+from fairl_steps.train.setup import Setup
+
+
+class Critic(nn.Module):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        stage = setup.stage
+        scorer = setup.load(
+            setup.spec.start if stage.critic == "policy" else setup.spec.helpers[stage.critic], scorer=True
+        )
+        if stage.lora:
+            torch.manual_seed(setup.spec.seed)
+            lora = stage.lora.model_copy(update={"modules_to_save": []})
+            get_peft_model(scorer, lora_config(lora, scorer, None))  # Adds the adapter to `scorer` itself.
+            scorer.score.requires_grad_(True)
+            setup.widen(scorer)
+        share_prefixes(scorer, obstacle(scorer.config, stage.share_prefixes))
+        disable_dropout_in_model(scorer)
+        self.backbone, self.head = scorer.base_model, scorer.score
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **_: Any) -> Tensor:
+        """The value of the state in which each labelled token was chosen, in the shape of the log-probabilities."""
+        scored = labels[:, 1:] != -100
+        hidden, nodes = hidden_at(self.backbone, input_ids, attention_mask, nn.functional.pad(scored, (0, 1)))
+        values = self.head(hidden.index_select(0, nodes).to(self.head.weight.dtype))[:, 0].float()
+        return values.new_zeros(scored.shape).masked_scatter(scored, values)

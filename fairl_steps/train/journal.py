@@ -1,0 +1,70 @@
+"""What a stage writes down as it trains: metrics.jsonl, validation.jsonl and, in RL, completions.jsonl."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from json import loads
+from pathlib import Path
+from typing import Any
+
+from fairl_steps.files import json_line, write_jsonl
+from fairl_steps.models import hardware
+
+BOOKS = ("metrics", "validation", "completions")
+
+
+class Averages:
+    """Weighted means by name, which can be added up over micro-batches, ranks and steps."""
+
+    def __init__(self, sums: dict[str, list[float]] | None = None) -> None:
+        self.sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0], sums or {})
+
+    def add(self, name: str, value: float, weight: float = 1.0) -> None:
+        if weight:
+            self.sums[name][0] += value * weight
+            self.sums[name][1] += weight
+
+    def means(self) -> dict[str, float]:
+        return {name: total / weight for name, (total, weight) in self.sums.items()}
+
+    def over_ranks(self) -> dict[str, float]:
+        everyone = Averages()
+        for sums in hardware.gather(dict(self.sums)):
+            for name, (total, weight) in sums.items():
+                everyone.add(name, total / weight, weight)
+        return everyone.means()
+
+
+class Journal:
+    """Lines are added in the work folder, where they can be followed, by the first rank alone."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def add(self, book: str, lines: Iterable[dict[str, Any]]) -> None:
+        if hardware.rank() == 0:
+            with (self.folder / f"{book}.jsonl").open("a", encoding="utf-8") as file:
+                file.writelines(map(json_line, lines))
+
+    def _read(self, book: str) -> list[dict[str, Any]]:
+        lines = []
+        # A kill may have cut the last line short.
+        with suppress(FileNotFoundError, ValueError), (self.folder / f"{book}.jsonl").open("rb") as file:
+            for line in file:
+                lines.append(loads(line))
+        return lines
+
+    def rewind(self, step: int, validated: int) -> None:
+        """Forget what a killed attempt wrote after its last checkpoint."""
+        if hardware.rank() == 0:
+            for book in BOOKS:
+                last = validated if book == "validation" else step
+                write_jsonl(self.folder / f"{book}.jsonl", [line for line in self._read(book) if line["step"] <= last])
+
+    def publish(self, output: Path) -> None:
+        books = {book: self._read(book) for book in BOOKS}
+        validation = {line["step"]: line for line in books["validation"]}
+        books["metrics"] = [line | validation.get(line["step"], {}) for line in books["metrics"]]
+        for book, lines in books.items():
+            if lines:
+                write_jsonl(output / f"{book}.jsonl", lines)

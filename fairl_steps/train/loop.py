@@ -1,0 +1,203 @@
+"""What happens between a stage's steps: logging, validation, early stopping, checkpoints and stopping in time."""
+
+import math
+import shutil
+import signal
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers import PrinterCallback, Trainer
+
+from fairl_steps.errors import Failure, Interrupted, OutOfTime, UserError
+from fairl_steps.files import read_json_or, write_json
+from fairl_steps.models import hardware
+from fairl_steps.progress import Progress, say
+from fairl_steps.train.checkpoints import Checkpoints, Clock, all_ranks_write
+from fairl_steps.train.diagnostics import Diagnostics
+from fairl_steps.train.journal import Averages, Journal
+from fairl_steps.train.state import State
+
+
+@dataclass
+class Position:
+    """How far the stage has come. It is part of every checkpoint."""
+
+    logged: int = 0
+    validated: int = -1
+    unlogged: dict[str, list[float]] = field(default_factory=dict)
+    best: float | None = None
+    best_step: int | None = None
+    since_best: int = 0
+
+
+class Loop(State):
+    # The validation metric that early stopping follows, and +1 if more of it is better.
+    goal = ("loss", -1)
+    validates_at_start = True
+
+    def fit(self) -> dict[str, Any]:
+        """Train, or go on training, and write the weights into the output. Returns facts for the manifest."""
+        setup, work = self.setup, self.setup.spec.work
+        self.remove_callback(PrinterCallback)
+        self.checkpoints, self.journal = Checkpoints(work, self.checkpoint_layout), Journal(work)
+        folder, index = self.checkpoints.latest() or (None, {"step": 0, "position": {}})
+        self.position, self.saved_step = Position(**index["position"]), index["step"]
+        self.journal.rewind(index["step"], self.position.validated)
+        if folder:
+            say(f"resuming from step {index['step']}")
+        self.progress = Progress("step", setup.steps, index["step"])
+        timed = read_json_or(setup.spec.progress_file, {})
+        self.clock = Clock(setup.stage, setup.steps_per_epoch, setup.layout.deadline, timed)
+        self.diagnostics = Diagnostics(setup.stage, work, setup.steps)
+        self.asked_to_stop = False
+        earlier = {n: signal.signal(n, self._note_signal) for n in (signal.SIGTERM, signal.SIGINT)}
+        try:
+            with self.diagnostics:
+                self.train(resume_from_checkpoint=folder and str(folder))
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+        return self._publish()
+
+    def _note_signal(self, *_: Any) -> None:
+        self.asked_to_stop = True
+
+    def training_step(self, model: Any, *others: Any) -> Any:
+        step = self.state.global_step
+        if step == self.saved_step:
+            self.setup.check_layout(self)
+            self.clock.last_step = time.time()
+        try:
+            self._validate_if_due(step)
+            self.diagnostics.before_step(step)
+            return super().training_step(model, *others)
+        except Failure:
+            # Such failures reach every rank together, and before any gradient, so the steps so far can be kept.
+            self._checkpoint(step)
+            raise
+
+    def _maybe_log_save_evaluate(self, _: Any, grad_norm: Any, *__: Any, learning_rate: float = 0.0) -> None:
+        step = self.state.global_step
+        if step == self.position.logged:
+            return  # Transformers calls once more when an epoch ends.
+        self.diagnostics.after_step(step)
+        self._log(
+            step, float(grad_norm.full_tensor() if hasattr(grad_norm, "full_tensor") else grad_norm or 0), learning_rate
+        )
+        try:
+            self._validate_if_due(step)
+        except Failure:
+            if step < self.setup.steps:
+                self._checkpoint(step)
+            raise
+        if self.control.should_training_stop:
+            return
+        self.clock.stepped()
+        votes = hardware.gather((self.asked_to_stop, self.clock.out_of_time(), self.clock.save_due(step)))
+        stop, late, due = map(any, zip(*votes, strict=True))
+        if stop or late or due:
+            self._checkpoint(step)
+        if stop or late or any(hardware.gather(due and self.clock.out_of_time())):
+            reason = "was told to stop" if stop else "is near its time limit"
+            raise (Interrupted if stop else OutOfTime)(
+                f"The job {reason}, and has saved step {step} of {self.setup.steps}."
+            )
+
+    def _is_validation_step(self, step: int) -> bool:
+        setup = self.setup
+        every = setup.stage.eval_steps or math.ceil(setup.steps / 5)
+        due = step % every == 0 or step == setup.steps if step else self.validates_at_start
+        return due and len(setup.data.validation) > 0
+
+    def _log(self, step: int, grad_norm: float, learning_rate: float) -> None:
+        setup = self.setup
+        metrics = self.averages.over_ranks() | {"grad_norm": grad_norm}
+        # With fp16 an infinite gradient is routine: the scaler skips that step.
+        for name in ["loss"] if self.args.fp16 else ["loss", "grad_norm"]:
+            if not math.isfinite(metrics.get(name, 0)):
+                fix = "Lower `learning_rate`, or use a wider `precision`."
+                raise UserError(f"the {name} is {metrics[name]} at step {step}, so no model is published. {fix}")
+        window = Averages(self.position.unlogged)
+        for name, value in ({"loss": 0.0} | metrics).items():
+            window.add(name, value, math.isfinite(value))
+        self.position.logged, self.position.unlogged = step, dict(window.sums)
+        if step % setup.stage.logging_steps == 0 or step == setup.steps or self._is_validation_step(step):
+            self.state.epoch = step / setup.steps_per_epoch
+            line = window.means() | {"learning_rate": learning_rate, "epoch": self.state.epoch}
+            self.journal.add("metrics", [{"step": step} | line])
+            self._track(line)
+            self.position.unlogged = {}
+        self.progress.update(
+            step, ", ".join(f"{name} {metrics[name]:.4g}" for name in ("loss", "reward") if name in metrics)
+        )
+
+    def _track(self, metrics: dict[str, float]) -> None:
+        """Hand metrics to the trackers that `trainer: {report_to: ...}` names."""
+        Trainer.log(self, dict(metrics))
+        self.state.log_history.clear()
+
+    def _validate_if_due(self, step: int) -> None:
+        position, stopping = self.position, self.setup.stage.early_stopping
+        if step == position.validated or not self._is_validation_step(step):
+            return
+        measured = self.validate()
+        position.validated = step
+        metrics = {f"eval_{name}": value for name, value in measured.items()}
+        self.journal.add("validation", [{"step": step} | metrics])
+        self._track(metrics)
+        shown = [
+            f"{name} {measured[name]:.4g}"
+            for name in ("loss", "reward", "accuracy", "rewards/accuracies")
+            if name in measured
+        ]
+        say(f"validation at step {step}: {', '.join(shown)}")
+        if stopping is None or step == 0:
+            return
+        score = measured[self.goal[0]] * self.goal[1]
+        if position.best is None or score > position.best + stopping.threshold:
+            superseded = position.best_step
+            position.best, position.best_step, position.since_best = score, step, 0
+            with all_ranks_write(self._best(step)) as folder:
+                self.write_weights(folder)
+            if hardware.rank() == 0 and superseded and superseded > self.saved_step:  # No checkpoint refers to it.
+                shutil.rmtree(self._best(superseded))
+            return
+        position.since_best += 1
+        if position.since_best >= stopping.patience:
+            say(f"stopping early: validation has not improved since step {position.best_step}")
+            self.control.should_training_stop = True
+
+    def _best(self, step: int | None) -> Path:
+        return self.setup.spec.work / f"best-{step}"
+
+    def _checkpoint(self, step: int) -> None:
+        if step == self.saved_step:
+            return
+        started, spec = time.time(), self.setup.spec
+        with self.checkpoints.writing(step, {"position": asdict(self.position)}) as folder:
+            self.write_checkpoint(folder)
+        self.saved_step = step
+        if hardware.rank() == 0:
+            kept = self.checkpoints.prune(spec.settings.keep_checkpoints, step)
+            needed = {self._best(index.get("position", {}).get("best_step")) for index in kept}
+            for folder in set(spec.work.glob("best-*")) - needed:
+                shutil.rmtree(folder)
+        self.clock.saved(time.time() - started)
+        if hardware.rank() == 0:
+            write_json(spec.progress_file, {"step": step} | self.clock.timings())
+
+    def _publish(self) -> dict[str, Any]:
+        output, best_step = self.setup.spec.output, self.position.best_step
+        weights = output / ("adapter" if self.setup.stage.lora else "model")
+        if best_step is None:
+            with all_ranks_write(weights) as folder:
+                self.write_weights(folder)
+        elif hardware.rank() == 0:
+            say(f"keeping the weights of step {best_step}, which validated best")
+            shutil.copytree(self._best(best_step), weights)
+        if hardware.rank() == 0:
+            self.journal.publish(output)
+            self.diagnostics.publish(output)
+        return {"steps": best_step or self.state.global_step, "steps_run": self.state.global_step}

@@ -1,0 +1,32 @@
+"""A Bradley-Terry reward model: -log sigmoid(score of chosen - score of rejected)."""
+
+from typing import Any
+
+from trl import RewardConfig, RewardTrainer
+
+from fairl_steps.data.examples import Example
+from fairl_steps.models.forward import batch_of, serve_scores
+from fairl_steps.train.loop import Loop
+from fairl_steps.train.setup import Setup
+
+
+class RewardModel(Loop, RewardTrainer):
+    config_class = RewardConfig
+    validates_at_start = False  # A new head scores everything 0.
+
+    @staticmethod
+    def options(stage: Any) -> dict[str, Any]:
+        return {"center_rewards_coefficient": stage.center_rewards_coefficient}
+
+    @classmethod
+    def create(cls, setup: Setup) -> Loop:
+        trainer: RewardModel = setup.build(cls, setup.arguments(cls))
+        if setup.stage.freeze_embeddings:
+            setup.model.get_input_embeddings().requires_grad_(False)
+        serve_scores(setup.model)
+        return trainer
+
+    def collate(self, examples: list[Example]) -> dict[str, Any]:
+        batch = batch_of([example.sequences[side] for side in (0, 1) for example in examples], self.setup.pad)
+        del batch["labels"]
+        return batch

@@ -1,0 +1,40 @@
+"""Which rows each step trains on, and at what learning rate. Both follow from the step's number alone."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fairl_steps.settings.training import Stage
+
+
+@lru_cache(maxsize=4)
+def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+def epoch_batch(size: int, batch_size: int, seed: int, step: int) -> list[int]:
+    """Every epoch covers each row once, so its last batch may be short."""
+    epoch, batch = divmod(step, math.ceil(size / batch_size))
+    return list(_shuffled(size, seed, epoch)[batch * batch_size : (batch + 1) * batch_size].tolist())
+
+
+def full_batch(size: int, batch_size: int, seed: int, step: int) -> list[int]:
+    """Batches run on from one epoch into the next, so none is short."""
+    places = (divmod(place, size) for place in range(step * batch_size, (step + 1) * batch_size))
+    return [int(_shuffled(size, seed, epoch)[row]) for epoch, row in places]
+
+
+def learning_rate_arguments(stage: Stage, total: int) -> dict[str, Any]:
+    """The stage's schedule in Transformers' terms."""
+    warmup, floor = stage.warmup_steps(total), stage.min_lr_ratio
+    decay = stage.decay_steps(total) if stage.schedule == "wsd" else max(1, total - warmup)
+    kind, options = {
+        "constant": ("constant_with_warmup", {}),
+        "cosine": ("cosine_with_min_lr", {"min_lr_rate": floor}),
+    }.get(
+        stage.schedule,
+        ("warmup_stable_decay", {"num_decay_steps": decay, "decay_type": "linear", "min_lr_ratio": floor}),
+    )
+    return {"lr_scheduler_type": kind, "lr_scheduler_kwargs": options, "warmup_steps": warmup}

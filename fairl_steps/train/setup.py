@@ -1,0 +1,140 @@
+"""Everything that a stage's trainer is built from: its data, model, arguments and place among the ranks."""
+
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from datasets import Dataset
+from transformers import enable_full_determinism, set_seed
+
+from fairl_steps.data.tokenized import load_stage_data
+from fairl_steps.errors import Failure
+from fairl_steps.jobs.layout import Layout
+from fairl_steps.models import adapters, hardware
+from fairl_steps.models.forward import is_shared, obstacle, serve_log_probs, share_prefixes
+from fairl_steps.models.loading import grow_vocabulary, load_chat
+from fairl_steps.progress import say
+from fairl_steps.settings.specs import ModelRef, TrainSpec
+from fairl_steps.train import sharding
+from fairl_steps.train.arguments import deepspeed_config, trl_arguments
+
+
+class Setup:
+    def __init__(self, spec: TrainSpec) -> None:
+        self.spec, self.layout = spec, Layout.current()
+        self.stage: Any = spec.settings
+        hardware.claim_device(self.layout)
+        if self.stage.deterministic:
+            enable_full_determinism(spec.seed)
+        self.chat = load_chat(spec.trained)
+        self.data = load_stage_data(spec, self.chat)
+        self.steps_per_epoch: int = self.stage.steps_for(len(self.data.train))
+        self.steps: int = self.stage.total_steps(len(self.data.train))
+        self.budget = hardware.token_budget(self.stage.micro_batch_tokens)
+        self.precision = hardware.precision(self.stage.precision)
+        # AdamW's small updates vanish in 16-bit weights. DeepSpeed keeps a float32 copy of its own.
+        needs_float32 = not self.stage.lora and not self.layout.uses_deepspeed
+        self.dtype = hardware.weight_dtype(spec.start.root.dtype, "fp32" if needs_float32 else self.precision)
+        together = self.layout.tensor_parallel * self.layout.context_parallel
+        self.data_rank, self.data_ranks = hardware.rank() // together, hardware.world_size() // together
+        self.pad: int = self.chat.tokenizer.pad_token_id
+        self.model: Any = None
+        self.context_group: Any = None
+        # Whatever has to be shut down when the stage ends.
+        self.running = ExitStack()
+
+    @property
+    def offloads_frozen(self) -> bool:
+        return "frozen" in self.spec.resources.offload
+
+    def arguments(self, method: Any, **own: Any) -> Any:
+        """The TRL config. Models that are loaded after it is made are sharded as the strategy says."""
+        values = trl_arguments(method, self.spec, self.steps, self.precision) | own | self.stage.trainer
+        if self.layout.uses_deepspeed:
+            values["deepspeed"] = deepspeed_config(self.spec)
+            if not torch.cuda.is_available():
+                import deepspeed
+
+                deepspeed.init_distributed(dist_backend="gloo", auto_mpi_discovery=False)
+        elif self.layout.strategy == "fsdp" and torch.cuda.is_available() and not dist.is_initialized():
+            # Offloaded gradients are clipped on the CPU, which NCCL alone cannot reduce over.
+            dist.init_process_group("cuda:nccl,cpu:gloo", timeout=timedelta(seconds=values["ddp_timeout"]))
+        args = method.config_class(**values)
+        if self.layout.context_parallel > 1:
+            self.context_group = dist.new_subgroups(self.layout.context_parallel)[0]
+        return args
+
+    def load(self, source: ModelRef, scorer: bool = False) -> Any:
+        stage, layout = self.stage, self.layout
+        options = {"scorer": scorer, "attention": stage.attention, **sharding.loading_options(layout)}
+        # Frozen adapters cannot be trained in full, sharded as they load, or sent to vLLM.
+        merged = not stage.lora or layout.strategy == "zero3" or getattr(stage, "backend", None) == "vllm"
+        model = adapters.load_trained(source, self.spec.store, self.dtype, stage.quantize, merged, **options)
+        model.config.get_text_config().pad_token_id = self.pad
+        model.base_model.context_group = self.context_group
+        if self.layout.strategy == "fsdp":
+            model._is_distributed_loading_by_transformers = True  # Or the trainer would move it whole, and wrap it.
+        return model
+
+    def build(self, trainer_class: Any, args: Any, **own: Any) -> Any:
+        """Load the model and make the trainer, which adds the adapter."""
+        stage, scorer = self.stage, self.stage.makes == "reward"
+        self.model = model = self.load(self.spec.start, scorer)
+        new_tokens = bool(getattr(stage, "add_tokens", None))
+        if new_tokens:
+            grow_vocabulary(model, len(self.chat.tokenizer))
+        lora = stage.lora and adapters.lora_config(stage.lora, model, "SEQ_CLS" if scorer else "CAUSAL_LM", new_tokens)
+        if lora:
+            adapters.untie_if_trained(model, lora)
+        if model.config.get_text_config() is not model.config:
+            args.ddp_find_unused_parameters = True  # A vision tower, which text never reaches.
+        set_seed(self.spec.seed)
+        # TRL wants a dataset, though the loop never reads it.
+        placeholder = Dataset.from_dict({"prompt": [""], "input_ids": [[0]], "labels": [[0]]})
+        own |= {"model": model, "args": args, "train_dataset": placeholder, "processing_class": self.chat.tokenizer}
+        trainer = trainer_class(peft_config=lora, **own)
+        trainer.setup = self
+        self.widen(model)
+        reason = obstacle(model.config, stage.share_prefixes, getattr(trainer, "aux_loss_enabled", False))
+        share_prefixes(model, "NEFTune scales its noise by the row's length" if args.neftune_noise_alpha else reason)
+        self._shard(trainer.model)
+        trained = sum(
+            getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters() if weight.requires_grad
+        )
+        say(f"training {trained:,} weights for {self.steps} steps in {self.precision} on {self._described()}")
+        return trainer
+
+    def widen(self, model: Any) -> None:
+        if self.stage.lora and not self.layout.uses_deepspeed:
+            adapters.train_in_float32(model)
+
+    def reference(self) -> Any:
+        """The model in `from`, frozen; or None under LoRA, where turning the adapter off gives it."""
+        return None if self.stage.lora else self._shard(self.load(self.spec.start).requires_grad_(False).eval())
+
+    def _shard(self, model: Any) -> Any:
+        if self.layout.strategy == "fsdp":
+            sharding.shard(model, self.precision, "parameters" in self.spec.resources.offload)
+        return model
+
+    def serve_reference(self, reference: Any, temperature: float = 1.0) -> None:
+        """Let the reference take the same path as the policy, so that the two agree exactly at first."""
+        if is_shared(self.model):
+            share_prefixes(reference, None)
+        serve_log_probs(reference, temperature)
+
+    def _described(self) -> str:
+        facts = hardware.describe(self.layout)
+        return facts["device"] + (
+            f", {facts['world_size']} processes, {facts['strategy']}" if self.layout.distributed else ""
+        )
+
+    def check_layout(self, trainer: Any) -> None:
+        """Libraries fall back to other strategies without a word, so look at what is really there."""
+        processes = dist.get_world_size() if dist.is_initialized() else 1
+        found = sharding.strategy_of(trainer, self.layout)
+        if (processes, found) != (self.layout.world_size, self.layout.strategy):
+            planned = f"{self.layout.strategy} on {self.layout.world_size} process(es)"
+            raise Failure(f"the job should run {planned}, but got {found} on {processes}.")

@@ -1,0 +1,35 @@
+"""Train one stage. Writes adapter/ or model/, metrics.jsonl and rows.json."""
+
+from typing import Any
+
+from fairl_steps.files import write_json
+from fairl_steps.jobs.store import Store
+from fairl_steps.models import hardware
+from fairl_steps.models.forward import is_shared
+from fairl_steps.models.saving import check_weights
+from fairl_steps.settings.specs import TrainSpec
+from fairl_steps.train.methods import TRAINERS
+from fairl_steps.train.setup import Setup
+
+
+def run(spec: TrainSpec) -> dict[str, Any]:
+    setup = Setup(spec)
+    with setup.running:
+        trained = TRAINERS[spec.settings.method].create(setup).fit()
+    if hardware.rank() == 0:
+        check_weights(spec.output / ("adapter" if spec.settings.lora else "model"))
+        write_json(spec.output / "rows.json", setup.data.report)
+    prepared = {name: Store(spec.store).open(data.id)[1] for name, data in spec.data.items()}
+    return trained | {
+        "start": spec.start.stage,
+        "data": {
+            name: made["source"] | {"id": made["id"], "settings": made["settings"]} for name, made in prepared.items()
+        },
+        "reward_files": spec.files,
+        "examples": len(setup.data.train),
+        "vocabulary": setup.model.config.get_text_config().vocab_size,
+        "shared_prefixes": is_shared(setup.model),
+        "hardware": hardware.describe(setup.layout),
+        "precision": setup.precision,
+        "dtype": str(setup.dtype).removeprefix("torch."),
+    }

@@ -1,0 +1,1 @@
+"""The evaluation step: one file per kind of task."""

@@ -1,0 +1,30 @@
+"""Tasks in which the model writes an answer, and a reward's grader marks it."""
+
+from statistics import fmean
+
+from fairl_steps.data.stored import INDEX, input_columns
+from fairl_steps.data.values import Row
+from fairl_steps.evaluate.statistics import accuracy
+from fairl_steps.models import serving
+from fairl_steps.rewards.graders import grader_for, reference_answer
+from fairl_steps.settings.specs import TaskSpec
+from fairl_steps.settings.tasks import ExactMatchTask, Gsm8k
+
+
+def evaluate(spec: TaskSpec, settings: ExactMatchTask | Gsm8k) -> tuple[Row, list[Row]]:
+    grader = grader_for(settings)
+    assert grader
+    samples, scores = [], []
+    for row, responses in serving.respond(spec, settings):
+        answer = reference_answer(row)
+        marks = [grader.grade(response["response"], answer) for response in responses]
+        scores.append(fmean(correct for _, correct in marks))
+        for response, (prediction, correct) in zip(responses, marks, strict=True):
+            marked = {"index": row[INDEX], "answer": answer, "prediction": prediction, "correct": correct}
+            samples.append(input_columns(row) | response | marked)
+    # A response with no answer to be found counts as wrong, or silence would raise the score.
+    counts = {
+        "unparsed": sum(sample["prediction"] is None for sample in samples),
+        "cut_off": sum(sample["finish_reason"] == "length" for sample in samples),
+    }
+    return accuracy(scores) | counts, samples

@@ -1,0 +1,54 @@
+"""The model card: what a model was made from, and how."""
+
+import re
+from pathlib import PurePath
+
+import yaml
+
+from fairl_steps.jobs.store import Manifest
+from fairl_steps.models.adapters import MOSTLY_KEPT
+from fairl_steps.settings.specs import Pretrained
+
+
+def _code(text: object) -> str:
+    return "`" + re.sub(r"[`|\n]", " ", str(text)) + "`"
+
+
+def _public(source: dict[str, str]) -> str:
+    """A card goes wherever its model does, so it names files without their folders."""
+    return source["path"] if source["kind"] == "hub" else PurePath(source["path"]).name
+
+
+def model_card(root: Pretrained, stages: list[Manifest], dequantized: str | None, kept_in_bf16: float) -> str:
+    reward = stages[-1]["settings"]["method"] == "reward"
+    header = {"library_name": "transformers", "pipeline_tag": "text-classification" if reward else "text-generation"}
+    metadata = header | ({"base_model": root.path} if root.revision else {})
+    origin = (
+        f"at commit {_code(root.revision)}" if root.revision else f"with the content hash {_code(root.content[:16])}"
+    )
+    lines = [
+        f"---\n{yaml.safe_dump(metadata | {'tags': ['fairl']})}---\n",
+        f"# {stages[-1]['name']}\n",
+        f"Trained with fairl from {_code(root.path)}, {origin}, in these stages:\n",
+        "| Stage | Method | Trained | Data | Examples | Steps | Learning rate | Fingerprint |",
+        "|---|---|---|---|---|---|---|---|",
+    ]
+    for stage in stages:
+        settings = stage["settings"]
+        trained = f"LoRA, rank {settings['lora']['r']}" if settings["lora"] else "all weights"
+        trained += f", on {settings['quantize']}" if settings["quantize"] else ""
+        data = ", ".join(_code(_public(source)) for source in stage["data"].values())
+        cells = [stage["name"], settings["method"], trained, data, stage["examples"], stage["steps"]]
+        lines.append(f"| {' | '.join(map(str, cells))} | {settings['learning_rate']:g} | {_code(stage['id'])} |")
+    if dequantized:
+        lines.append(
+            f"\nThe adapters were added to the base weights as {dequantized} had rounded them, as in training."
+        )
+    if kept_in_bf16 < MOSTLY_KEPT:
+        loss = f"Rounded to bf16, these weights keep about {kept_in_bf16:.0%} of the last adapter's update."
+        lines.append(f"\n{loss} For all of it, serve them in float32, or serve the adapter unmerged.")
+    loader = "AutoModelForSequenceClassification" if reward else "AutoModelForCausalLM"
+    lines.append(
+        f"\nLoad it with `{loader}.from_pretrained`. Each stage's manifest in the store has its full settings."
+    )
+    return "\n".join(lines) + "\n"

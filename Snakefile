@@ -1,0 +1,19 @@
+# Every rule comes from the config. docs/architecture.md explains how.
+
+from fairl_steps.plan.invocation import load_rules, plain_errors
+
+plan = load_rules(workflow, config)
+
+
+rule all:
+    input:
+        plan.wanted,
+    localrule: True
+    shell:
+        # A rule with a command and no output always runs, so every run ends with its summary.
+        "true"
+
+
+include: "workflow/rules/jobs.smk"
+include: "workflow/rules/aliases.smk"
+include: "workflow/rules/hooks.smk"

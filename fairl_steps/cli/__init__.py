@@ -1,0 +1,1 @@
+"""The `fairl` command."""

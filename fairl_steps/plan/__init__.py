@@ -1,0 +1,1 @@
+"""From settings to jobs: fingerprints, paths and what Snakemake needs to schedule them."""

@@ -1,0 +1,31 @@
+"""The experiment's folder: links into the store, under the config's names."""
+
+import os
+from pathlib import Path
+
+from fairl_steps.errors import UserError
+from fairl_steps.plan.build import Plan
+
+PATTERNS = ("data/*", "stages/*", "models/*", "overlap/*", "inference/*/*", "evaluation/*/*")
+
+
+def update_links(plan: Plan, unfinished: set[str]) -> None:
+    """Link what is finished, and unlink all else, so that no name leads to the result of other settings."""
+    wanted: dict[Path, str] = {}
+    for name, artifact in plan.links.items():
+        link = plan.folder / name
+        if link.exists() and not link.is_symlink():
+            raise UserError(f"{link} is in the way: fairl keeps a link into the store there. Move it elsewhere.")
+        if artifact not in unfinished:
+            # Relative, so that a project can be moved.
+            wanted[link] = os.path.relpath((plan.store.root / artifact).resolve(), link.parent.resolve())
+    for pattern in PATTERNS:
+        for link in list(plan.folder.glob(pattern)):
+            if link.is_symlink() and os.readlink(link) != wanted.get(link):
+                link.unlink()
+                if not any(link.parent.iterdir()):
+                    link.parent.rmdir()
+    for link, target in wanted.items():
+        if not link.is_symlink():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(target, target_is_directory=True)

@@ -1,0 +1,28 @@
+import os
+
+# Tiny models gain nothing from threads, and a fixed number keeps results the same in every process.
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+
+import pytest
+from hypothesis import HealthCheck, settings
+from project import Project
+from tiny import save_model
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, model):
+    folder = tmp_path / "my 'own' project"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    return Project(folder, model)

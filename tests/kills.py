@@ -1,0 +1,132 @@
+"""Kills a pipeline of every step and method at random moments, and checks that it ends with the unbroken results.
+
+    python tests/kills.py --kills 100 --snakemake-kills 5
+
+Most kills hit a forked process that runs the jobs in turn, so that they land in the work and not in Python's imports.
+The others hit the whole process group of a real Snakemake.
+"""
+
+import argparse
+import os
+import random
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from multiprocessing import get_context
+from pathlib import Path
+
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+import deepspeed  # noqa: F401
+from project import METHODS, Project, sample_rows, stage
+from tiny import save_model
+
+import fairl_steps.evaluate.step
+import fairl_steps.merge.step
+import fairl_steps.preflight.step  # noqa: F401
+from fairl_steps.files import hash_file, read_json
+from fairl_steps.jobs.supervisor import run_here
+from fairl_steps.plan.pending import schedule
+from fairl_steps.progress import quiet
+
+
+def configure(project):
+    common = {"max_steps": 6, "save_steps": 1, "eval_steps": 3, "from": "sft"}
+    stages = {name: stage(name, **common, lora=bool(n % 2 == 0) and {"r": 4}) for n, name in enumerate(METHODS)}
+    stages["sft"] |= {"from": "base", "lora": {"r": 4, "dropout": 0.1}, "early_stopping": True}
+    stages["ppo"] |= {"rewards": [{"model": "reward"}], "critic": "reward"}
+    project.set(
+        data={"rows": {"path": project.write("rows.jsonl", sample_rows(15)), "validation": 3}},
+        stages=stages,
+        inference={
+            "answers": {"data": "rows", "models": "grpo", "temperature": 1, "samples": 130, "max_new_tokens": 4}
+        },
+        evaluation={"mmlu": {"task": "mmlu", "path": project.write_mmlu(questions=70), "models": "dpo", "shots": 1}},
+    )
+
+
+def forked(function, *arguments):
+    def silently():
+        with quiet():
+            function(*arguments)
+
+    process = get_context("fork").Process(target=silently)
+    process.start()
+    return process
+
+
+def finish(process):
+    process.join()
+    assert process.exitcode == 0, "a job failed"
+
+
+def jobs(project):
+    plan = project.plan()
+    schedule(plan, set())
+    return [job.spec for job in plan.jobs.values()]
+
+
+def take_results():
+    """Empties the store. Returns the hash of every file in it, apart from the manifests, which hold times."""
+    store = Path("results/store")
+    hashes = {
+        (folder.name, name): hash_file(folder / name)
+        for folder in store.glob("[a-z]*")
+        for name in read_json(folder / "manifest.json")["outputs"]
+    }
+    shutil.rmtree(store)
+    return hashes
+
+
+def compare(found, expected):
+    assert found == expected, f"these differ from the unbroken run's: {dict(found.items() ^ expected.items()).keys()}"
+
+
+def campaign(folder, kills, snakemake_kills, seed):
+    os.chdir(folder)
+    rng, hit, seconds = random.Random(seed), Counter(), {}
+    finish(forked(save_model, "model"))
+    project = Project(folder, "model")
+    configure(project)
+    for spec in jobs(project):
+        started = time.monotonic()
+        finish(forked(run_here, spec))
+        seconds[spec.name] = time.monotonic() - started
+    expected = take_results()
+    while hit.total() < kills:
+        for spec in jobs(project):
+            for _ in range(3 if spec.step == "train" else 1):
+                process = forked(run_here, spec)
+                process.join(rng.uniform(0, seconds[spec.name]))
+                process.kill()
+                process.join()
+                assert process.exitcode in (0, -signal.SIGKILL), f"{spec.name} failed after a kill"
+                hit[spec.name] += process.exitcode != 0
+            finish(forked(run_here, spec))
+        compare(take_results(), expected)
+    if snakemake_kills:
+        for _ in range(snakemake_kills):
+            run = subprocess.Popen(
+                project.command("all"), stderr=subprocess.DEVNULL, start_new_session=True, env=os.environ
+            )
+            try:
+                assert run.wait(rng.uniform(1, 40)) == 0, project.logs()
+            except subprocess.TimeoutExpired:
+                os.killpg(run.pid, signal.SIGKILL)
+                run.wait()
+                hit["snakemake"] += 1
+        project.snakemake("all")
+        compare(take_results(), expected)
+    print(f"{hit.total()} kills, and all {len(expected)} files as in the unbroken run: {dict(hit)}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kills", type=int, default=100, help="at least this many")
+    parser.add_argument("--snakemake-kills", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=0)
+    with tempfile.TemporaryDirectory() as temporary:
+        campaign(temporary, **vars(parser.parse_args()))

@@ -1,0 +1,33 @@
+"""Runs training specs one after another in the same ranks, which saves the tests most of their start-up time.
+
+A stage that writes a checkpoint is stopped there, and started again.
+"""
+
+import sys
+from pathlib import Path
+
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from fairl_steps.jobs.entry import read_spec
+from fairl_steps.jobs.worker import perform
+from fairl_steps.train.loop import Loop
+
+
+class Stop(BaseException):
+    pass
+
+
+def save_and_stop(self, step, save=Loop._checkpoint):
+    save(self, step)
+    raise Stop
+
+
+Loop._checkpoint = save_and_stop
+waiting = [read_spec(Path(name)) for name in sys.argv[1:]]
+while waiting:
+    unset_hf_deepspeed_config()
+    try:
+        perform(waiting[0])
+        waiting.pop(0)
+    except Stop:
+        pass

@@ -1,0 +1,125 @@
+"""Several CPU ranks, under real DDP, DeepSpeed and FSDP, against one process."""
+
+import subprocess
+import sys
+
+import pytest
+from project import METHODS, ROOT, assert_same_weights, before_step, hooks, sample_rows, stage
+from safetensors.torch import load_file
+
+from fairl_steps.files import read_json, read_jsonl
+from fairl_steps.jobs.launch import free_port
+from fairl_steps.jobs.layout import fit
+
+LORA = {"lora": {"r": 4}}
+SUPERVISED = ("sft", "dpo", "reward")
+EVERY_METHOD = [(method, changes) for method in METHODS for changes in ({}, LORA)]
+EXTRAS = [
+    ("ppo", {"sft_data": "rows"}),
+    ("sft", {"share_prefixes": False}),
+    ("grpo", {"share_prefixes": False}),
+    ("sft", {"batch_size": 1}),
+    ("grpo", {"batch_size": 1}),
+    ("dpo", {"gradient_checkpointing": True} | LORA),
+]
+QUANTIZED = [("dpo", {"quantize": "nf4"} | LORA)]
+LAYOUTS = {
+    "ddp": ({"strategy": "ddp"}, EVERY_METHOD + EXTRAS + QUANTIZED),
+    "zero1": ({"strategy": "zero1"}, [(method, {}) for method in METHODS]),
+    "zero2": ({"strategy": "zero2"}, EVERY_METHOD + EXTRAS + QUANTIZED),
+    "zero3": ({"strategy": "zero3"}, EVERY_METHOD + EXTRAS),
+    "zero2-offload": ({"strategy": "zero2", "offload": ["optimizer"]}, [("sft", {}), ("ppo", LORA)]),
+    "zero3-offload": ({"strategy": "zero3", "offload": ["optimizer", "parameters"]}, [("dpo", {}), ("grpo", LORA)]),
+    "fsdp": ({"strategy": "fsdp"}, [case for case in EVERY_METHOD + EXTRAS if case[0] in SUPERVISED]),
+    "fsdp-offload": ({"strategy": "fsdp", "offload": ["optimizer", "parameters"]}, [("sft", {}), ("dpo", {})]),
+    "tensor": ({"tensor_parallel": 2}, [("sft", {}), ("dpo", {})]),
+    "context": ({"context_parallel": 2, "strategy": "zero2"}, [(method, {}) for method in METHODS]),
+}
+
+
+def compare_with_one_process(project, resources, cases, tolerance=1e-4):
+    """Each case takes five steps on uneven rows, with validation, and on two ranks a resume after the third."""
+    project.set(data={"rows": {"path": project.write("rows.jsonl", sample_rows(14)), "validation": 3}}, export=[])
+    # With so large an epsilon, Adam's update follows the gradient's scale, and a wrong weight would show.
+    common = {
+        "learning_rate": 0.02,
+        "max_steps": 5,
+        "eval_steps": 2,
+        "max_grad_norm": 2,
+        "micro_batch_tokens": 60,
+        "adam_epsilon": 1.0,
+    }
+    stages = {f"{method}{n}": stage(method, seed=n, **common | changes) for n, (method, changes) in enumerate(cases)}
+    project.run(stages=stages)
+    sharded = {name: settings | {"resources": resources, "save_steps": 3} for name, settings in stages.items()}
+    plan = project.set(stages=sharded, scratch="two").plan()
+    specs = [plan.job(name).spec for name in stages]
+    for spec in specs:
+        spec.output.mkdir(parents=True)
+        project.write(f"{spec.name}.json", spec.model_dump_json())
+    launch = [
+        sys.executable,
+        "-m",
+        "fairl_steps.jobs.node",
+        "127.0.0.1",
+        str(free_port()),
+        str(ROOT / "tests" / "ranks.py"),
+    ]
+    output = project.call(launch + [f"{name}.json" for name in stages], FAIRL_LAYOUT=fit(specs[0]).model_dump_json())
+    assert output.count("resuming from step 3") == len(stages)
+    for spec in specs:
+        assert read_json(spec.work / "details.json")["hardware"]["world_size"] == 2
+        found, expected = read_jsonl(spec.output / "metrics.jsonl"), project.read(f"stages/{spec.name}/metrics.jsonl")
+        for ours, theirs in zip(found, expected, strict=True):
+            assert ours == pytest.approx(theirs, abs=tolerance, rel=10 * tolerance), spec.name
+        assert max(line["grad_norm"] for line in found) > 0.01
+        assert_same_weights(load_file(next(spec.output.glob("*/*.safetensors"))), project.weights(spec.name), tolerance)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_two_ranks_give_one_process_s_update(project, layout):
+    resources, cases = LAYOUTS[layout]
+    compare_with_one_process(project, resources | {"processes": 2}, cases)
+
+
+def test_port_clash(project):
+    project.run(
+        stages={f"s{seed}": stage("sft", seed=seed, resources={"processes": 2}) for seed in (1, 2)}, until="preflight"
+    )
+    jobs = [subprocess.Popen(project.step_command(name)) for name in ("s1", "s2")]
+    assert [job.wait(300) for job in jobs] == [0, 0]
+    project.run(export=[])
+    assert [project.read(f"stages/{name}/manifest.json")["hardware"]["world_size"] for name in ("s1", "s2")] == [2, 2]
+
+
+def test_one_ranks_failure_hangs_nothing_and_is_the_cause_given(project):
+    project.run(stages={"s": stage("sft", resources={"processes": 2})}, until="preflight")
+    code = before_step(
+        "if step == 2 and os.environ['RANK'] == '1': import torch; raise torch.OutOfMemoryError('CUDA out of memory')"
+    )
+    output = project.call(project.step_command("s"), fails=True, **hooks(project, code))
+    assert "the GPU ran out of memory. In order of cost: lower `micro_batch_tokens`" in output.splitlines()[-1]
+
+
+def test_a_job_refuses_a_layout_that_it_did_not_get(project, monkeypatch):
+    project.run(stages={"s": stage("sft")}, until="preflight")
+    monkeypatch.setenv("FAIRL_LAYOUT", '{"processes": 2}')
+    with pytest.raises(Exception, match="should have 2 processes, but was started with 1"):
+        project.run()
+
+
+def test_sharded_inference_and_evaluation_give_the_results_of_one(project):
+    project.write("rows.jsonl", sample_rows(300))
+    jobs = {
+        "i": {"data": "rows", "temperature": 1, "samples": 4, "max_new_tokens": 3},
+        "e": {"task": "mmlu", "path": project.write_mmlu(questions=100)},
+    }
+    project.run(inference={"i": jobs["i"]}, evaluation={"e": jobs["e"]})
+    names = ("inference/i/base/responses.jsonl", "evaluation/e/base/samples.jsonl")
+    expected, two = list(map(project.read, names)), {"resources": {"processes": 2}}
+    project.run(store="two", inference={"i": jobs["i"] | two}, evaluation={"e": jobs["e"] | two}, until="preflight")
+    for name in ("i_base", "e_base"):
+        project.call(project.step_command(name))
+    assert project.run() == []
+    assert project.read("evaluation/e/base/manifest.json")["hardware"]["world_size"] == 2
+    assert list(map(project.read, names)) == expected

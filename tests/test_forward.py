@@ -1,0 +1,194 @@
+"""The shared-prefix forward and sampler against plain Transformers."""
+
+import copy
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import make_model, make_tokenizer
+from transformers import GenerationConfig
+
+from fairl_steps.data.chat import Sequence
+from fairl_steps.models.forward import SHAREABLE, batch_of, is_shared, obstacle, serve_log_probs, share_prefixes
+from fairl_steps.models.generation import BuiltIn
+from fairl_steps.models.sampling import Request, pick
+from fairl_steps.models.tree import cut, fold
+from fairl_steps.settings.generation import Sampling
+
+TOKENIZER = make_tokenizer()
+WINDOW = {"sliding_window": 5}
+QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+# Each architecture, with whatever sets its attention or logits apart switched on.
+ARCHITECTURES = dict.fromkeys(SHAREABLE, {}) | {  # noqa: RUF024
+    "mistral": WINDOW,
+    "phi3": WINDOW,
+    "qwen2": QWEN_WINDOW,
+    "qwen3": QWEN_WINDOW,
+    "smollm3": WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2},
+    "gemma2": WINDOW | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 4},
+    "gemma3_text": WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.3},
+    "mixtral": WINDOW | {"num_local_experts": 3},
+    "qwen3_moe": WINDOW
+    | {"use_sliding_window": True, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
+token_lists = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=12)
+
+
+def branching_sequences():
+    rng = random.Random(0)
+
+    def tokens(count):
+        return [rng.randrange(4, 300) for _ in range(count)]
+
+    system, long, short = tokens(3), tokens(14), tokens(1)
+    pairs = [
+        (system + long, tokens(2)),
+        (system + long, tokens(9)),
+        (system + short, tokens(12)),
+        (tokens(4), tokens(1)),
+    ]
+    return [Sequence.of(*pair) for pair in [*pairs, pairs[0], (pairs[1][0], pairs[1][1][:4])]]
+
+
+def both_paths(architecture, **changes):
+    stock = make_model(TOKENIZER, architecture, **ARCHITECTURES.get(architecture, {}) | changes)
+    shared = copy.deepcopy(stock)
+    share_prefixes(shared, obstacle(shared.config, wanted=True))
+    return stock, shared
+
+
+@given(token_lists)
+def test_a_tree_has_one_node_for_each_distinct_prefix(sequences):
+    tree = fold(sequences)
+    assert len(tree.tokens) == len({tuple(ids[:n]) for ids in sequences for n in range(1, len(ids) + 1)})
+    for ids, path in zip(sequences, tree.paths, strict=True):
+        assert tree.tokens[path].tolist() == ids
+        assert tree.positions[path].tolist() == list(range(len(ids)))
+
+
+@given(
+    st.lists(token_lists.map(lambda lists: lists[:2]), min_size=1, max_size=12),
+    st.integers(1, 40),
+    st.integers(1, 4),
+    st.booleans(),
+)
+def test_batches_hold_each_item_once_within_the_budget(items, budget, ranks, shared):
+    batches = cut(items, budget, ranks, shared)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(items)))
+    assert len(batches) % ranks == 0
+    for batch in batches:
+        rows = [ids for index in batch for ids in items[index]]
+        assert len(batch) < 2 or (len(fold(rows).tokens) if shared else len(rows) * max(map(len, rows))) <= budget
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("architecture", sorted(SHAREABLE))
+def test_log_probs_and_gradients_equal_plain_transformers(architecture, checkpointing):
+    stock, shared = both_paths(architecture)
+    assert is_shared(shared)
+    serve_log_probs(shared)
+    if checkpointing:
+        shared.activation_checkpointing_enable()
+    sequences = branching_sequences()
+    found = shared.train()(**batch_of(sequences, 0), fused_lm_head=True).log_probs
+    expected = torch.zeros_like(found)
+    for row, sequence in enumerate(sequences):
+        ids = torch.tensor(sequence.ids)
+        log_probs = stock(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        expected[row, : len(log_probs)] = log_probs * torch.tensor(sequence.trained[1:])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    found.mean().backward()
+    expected.mean().backward()
+    for ours, theirs in zip(shared.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=0)
+
+
+def test_shared_tokens_and_padding_never_reach_the_layers():
+    _, model = both_paths("llama")
+    serve_log_probs(model)
+    seen = []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:2]))
+    model(
+        **batch_of([Sequence.of([5] * 20, [6, 7, 8]), Sequence.of([5] * 20, [9, 9]), Sequence.of([4], [4])], 0),
+        fused_lm_head=True,
+    )
+    assert seen == [(1, 20 + 2 + 1 + 1)]  # A sequence's last token predicts nothing.
+
+
+def test_packing_leak():
+    stock, model = both_paths("llama")
+    serve_log_probs(model)
+    row = Sequence.of([50, 51], [52, 53, 54])
+    alone = stock(torch.tensor([row.ids])).logits[0, 1:-1].log_softmax(-1)[range(3), [52, 53, 54]]
+    for other in ([9, 9, 9], [50, 7, 7, 7, 7, 7], [200] * 9):
+        packed = model(**batch_of([Sequence.of(other, [8]), row], 0), fused_lm_head=True).log_probs
+        torch.testing.assert_close(packed[1, 1:4], alone, atol=1e-5, rtol=0)
+
+
+def test_a_model_that_cannot_share_says_so_and_still_works(capsys):
+    stock, model = both_paths("lfm2", layer_types=["conv", "full_attention"])
+    serve_log_probs(model)
+    assert not is_shared(model)
+    assert "stock forward pass" in capsys.readouterr().err
+    batch = batch_of(branching_sequences(), 0)
+    output = model(**batch, fused_lm_head=True)
+    torch.testing.assert_close(-output.log_probs.sum() / output.label_mask.sum(), stock(**batch).loss)
+
+
+def requests(lengths=(2, 9, 30, 9, 1, 17, 4)):
+    rng = random.Random(3)
+    return [Request([7] + [rng.randrange(4, 300) for _ in range(n - 1)], (0, index)) for index, n in enumerate(lengths)]
+
+
+def generated(model, replies=1, stops=(3,), asked=None, **settings):
+    backend = BuiltIn(model, Sampling(**{"max_new_tokens": 12} | settings), list(stops), budget=40)
+    return [[reply.ids for reply in group] for group in backend.generate(asked or requests(), replies)]
+
+
+@pytest.mark.parametrize("architecture", sorted(SHAREABLE))
+def test_greedy_output_equals_generate(architecture):
+    stock, shared = both_paths(architecture, tie_word_embeddings=False)
+    stops = list(range(4, 300, 5))
+    config = GenerationConfig(
+        max_new_tokens=12, min_new_tokens=2, repetition_penalty=1.3, eos_token_id=stops, pad_token_id=0
+    )
+    expected = [[stock.generate(torch.tensor([r.prompt]), config)[0, len(r.prompt) :].tolist()] for r in requests()]
+    assert len({len(ids) for [ids] in expected}) > 1, "some replies should end early, so that slots are refilled"
+    assert generated(shared, stops=stops, concurrency=3, min_new_tokens=2, repetition_penalty=1.3) == expected
+
+
+def test_left_padding():
+    for model in both_paths("gpt2"):
+        asked = requests((2, 9, 30))
+        assert generated(model, asked=asked, concurrency=1) == generated(model, asked=asked, concurrency=3)
+
+
+def test_samples_depend_on_their_seeds_alone():
+    stock, shared = both_paths("llama")
+    settings = {"replies": 3, "stops": range(4, 300, 9), "temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}
+    together = generated(shared, **settings)
+    assert len({tuple(ids) for group in together for ids in group}) > 15
+    assert generated(shared, concurrency=6, **settings) == together
+    assert generated(stock, concurrency=6, **settings) == together
+    assert generated(shared, asked=requests()[4:], **settings) == together[4:]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"temperature": 1}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"temperature": 1, "top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+        ({"temperature": 1, "top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"temperature": 1, "min_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
+        ({"temperature": 1, "min_new_tokens": 1}, [1 / 6, 0, 2 / 6, 3 / 6]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_chances(settings, expected):
+    draws = torch.arange(1, 3001) / 3000
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().repeat(3000, 1)
+    tokens = pick(logits, Sampling(**settings), [1], torch.zeros(3000), None, draws)
+    assert (tokens.bincount(minlength=4) / 3000).tolist() == pytest.approx(expected, abs=1e-3)

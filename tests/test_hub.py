@@ -1,0 +1,117 @@
+"""Hub models and datasets, through the real clients, from a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pandas as pd
+import pytest
+from project import sample_rows
+
+MMLU_CARD = {
+    "configs": [
+        {"config_name": "all", "data_files": [{"split": s, "path": f"all/{s}.parquet"} for s in ("test", "dev")]}
+    ]
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def answer(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path, commit = unquote(urlsplit(self.path).path), self.server.commit
+        found = re.fullmatch(r"(/api)?(?:/models|/datasets)?/(org/\w+)(?:/(\w+[-\w]*)/(\w+)/?(.*))?", path)
+        files = self.server.repositories.get(found[2]) if found else None
+        status, body, headers = 200, b"", {"X-Repo-Commit": commit}
+        if files is None:
+            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
+        elif found[3] == "resolve" and found[5] in files:
+            body = files[found[5]]
+            headers["ETag"] = f'"{hashlib.sha1(body).hexdigest()}"'
+            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                status, body = 206, body[int(span[1]) : int(span[2]) + 1]
+        elif found[3] in ("tree", "paths-info"):
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for name, data in files.items()
+            ]
+            entries += [
+                {"type": "directory", "path": folder, "oid": "0"}
+                for folder in {name.partition("/")[0] for name in files if "/" in name}
+            ]
+            deep = "recursive=true" in self.path.lower()
+            body = json.dumps(
+                [
+                    e
+                    for e in entries
+                    if e["path"].startswith(found[5]) and (deep or e["path"].rpartition("/")[0] == found[5])
+                ]
+            ).encode()
+        elif found[1]:
+            body = json.dumps(
+                {"id": found[2], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            ).encode()
+        else:
+            status, headers["X-Error-Code"] = 404, "EntryNotFound"
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    do_GET = do_HEAD = do_POST = answer
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(project, monkeypatch):
+    questions = pd.DataFrame(
+        [{"question": f"q{n}", "subject": "anatomy", "choices": list("abcd"), "answer": n % 4} for n in range(5)]
+    )
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.commit = "a" * 40
+        server.repositories = {
+            "org/model": {path.name: path.read_bytes() for path in Path(project.config["model"]).iterdir()}
+            | {"big.onnx": b"0"},
+            "org/rows": {
+                f"{split}.parquet": pd.DataFrame(sample_rows(n)).to_parquet()
+                for split, n in (("train", 9), ("test", 3))
+            },
+            "org/mmlu": {"README.md": f"---\n{json.dumps(MMLU_CARD)}\n---\n".encode()}
+            | {f"all/{s}.parquet": questions.to_parquet() for s in ("test", "dev")},
+        }
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(project.folder / "cache"))
+        # Requests for any other host go nowhere but to a closed port here.
+        monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:1")
+        yield server
+        server.shutdown()
+
+
+def test_hub_sources_are_pinned_and_then_work_offline(project, hub, monkeypatch):
+    project.set(
+        model="org/model",
+        data={"rows": {"path": "org/rows", "split": "test"}},
+        evaluation={"mmlu": {"task": "mmlu", "path": "org/mmlu", "shots": 2}},
+    )
+    project.snakemake("all")
+    assert (
+        project.read("data/rows/report.json")["rows_kept"] == 3
+        and project.read("evaluation/mmlu/base/summary.json")["n"] == 5
+    )
+    assert project.read("evaluation/mmlu/base/manifest.json")["model"]["revision"] == "a" * 40
+    assert not list(Path("cache").rglob("*.onnx"))
+    hub.commit = "b" * 40
+    with monkeypatch.context() as offline:
+        offline.setenv("HF_HUB_OFFLINE", "1")
+        assert project.would_run() == set()
+    assert project.fairl("pins", "run.yaml", "--refresh").count(f"{'b' * 40}  (was aaaa") == 3
+    assert project.would_run() >= {"fetch_base", "prepare_rows", "mmlu_base"}
+    output = project.set(model="org/missing").snakemake("-n", fails=True)
+    assert "the Hub gave no model of that name" in output and "Traceback" not in output

@@ -1,0 +1,82 @@
+"""Every shipped config is dry-run, and run with a tiny model and local data in place of its own."""
+
+import threading
+
+import pytest
+from project import ROOT, sample_rows
+from tiny import save_model
+
+from fairl_steps.rewards.server import make_server
+from fairl_steps.settings.load import load_config
+from fairl_steps.settings.methods import Rl
+from fairl_steps.settings.rewards import KnightsKnaves
+
+RECIPES = [ROOT / "config" / "config.yaml", *sorted((ROOT / "config" / "recipes").rglob("*.yaml"))]
+LOCAL_ROWS = {
+    "tatsu-lab/alpaca": [{"instruction": f"say {n}", "input": "", "output": "yes"} for n in range(9)],
+    "trl-lib/ultrafeedback_binarized": sample_rows(),
+    "nvidia/OpenMathInstruct-2": [
+        {"problem": f"{n}+1?", "generated_solution": f"\\boxed{{{n + 1}}}", "expected_answer": str(n + 1)}
+        for n in range(9)
+    ],
+    "openai/gsm8k": [{"question": f"{n}+1?", "answer": f"So\n#### {n + 1}"} for n in range(9)],
+    "data/knights-knaves/*-train.parquet": [
+        {"quiz": f"Who {n}?", "solution_text_format": "(1) Al is a knave"} for n in range(9)
+    ],
+}
+
+
+def local(project, path):
+    return (
+        project.write(f"{list(LOCAL_ROWS).index(path)}.jsonl", LOCAL_ROWS[path])
+        if path in LOCAL_ROWS
+        else str(ROOT / path)
+    )
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_recipe(project, recipe, monkeypatch):
+    config, _ = load_config([recipe])
+    data = {
+        name: {
+            "path": local(project, d.path),
+            "split": None,
+            "subset": None,
+            "validation": d.validation and 3,
+            "limit": 12,
+        }
+        for name, d in config.data.items()
+    }
+    sources = {name: task.path for name, task in config.evaluation.items() if getattr(task, "data", None) is None}
+    tasks = {
+        name: {"path": project.write_mmlu(), "subjects": None}
+        if path == "cais/mmlu"
+        else {"path": local(project, path)}
+        for name, path in sources.items()
+    }
+    project.set(
+        extends=str(recipe), model=save_model("tiny", max_position_embeddings=4096), data=data, evaluation=tasks
+    )
+    assert project.would_run("--profile", str(ROOT / "profiles" / "slurm")) >= {*config.stages, "preflight"}
+
+    short = {"max_new_tokens": 4, "backend": "builtin"}
+    stages = {name: {"max_steps": 2, "epochs": 1, "batch_size": 2, "eval_steps": None} for name in config.stages}
+    stages |= {
+        name: stages[name] | short | {"resources": {"rollout_gpus": 0}}
+        for name, s in config.stages.items()
+        if isinstance(s, Rl)
+    }
+    tasks = {
+        name: tasks.get(name, {}) | {"limit": 2} | (short if hasattr(task, "backend") else {})
+        for name, task in config.evaluation.items()
+    }
+    with make_server(KnightsKnaves(name="knights_knaves"), "127.0.0.1", 0) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("REWARD_URL", f"http://127.0.0.1:{server.server_port}")
+        project.run(stages=stages, evaluation=tasks, inference=dict.fromkeys(config.inference, short))
+        server.shutdown()
+    for name in config.stages:
+        assert (
+            project.read(f"stages/{name}/metrics.jsonl")[-1]["step"] == 2
+            and project.path(f"models/{name}/config.json").exists()
+        )

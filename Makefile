@@ -1,4 +1,6 @@
 PYTHON ?= python3
+DATA ?= ../shared/data
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
@@ -40,4 +42,4 @@ lock:
 	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda|triton)' | sed -E 's/\+[a-z0-9.]+$$//' > requirements.lock
 
 bench: install
-	$(BIN)/python benchmarks/prepare.py
+	$(BIN)/python -m benchmarks --data $(DATA) --model $(MODEL) $(ONLY)

@@ -21,7 +21,7 @@ from fairl_steps.files import read_json, read_jsonl
 TASKS = Path(lm_eval.__path__[0], "tasks", "mmlu", "default")
 
 
-def _task(folder, subject, shots):
+def mmlu_task(folder, subject, shots):
     def split(name):
         with (folder / name / f"{subject}_{name}.csv").open(newline="", encoding="utf-8") as file:
             return Dataset.from_list(
@@ -38,7 +38,7 @@ def _task(folder, subject, shots):
 
 def lm_eval_log_probs(model, folder, subjects, shots, batch_size=4):
     """For each (subject, index): the choices' log-probabilities, and whether the likeliest is right."""
-    tasks = {f"mmlu_{subject}": _task(folder, subject, shots) for subject in subjects}
+    tasks = {f"mmlu_{subject}": mmlu_task(folder, subject, shots) for subject in subjects}
     scorer = HFLM(model, device="cpu", dtype="float32", batch_size=batch_size)
     samples = evaluate(scorer, tasks, log_samples=True, bootstrap_iters=0)["samples"]
     return {

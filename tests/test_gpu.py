@@ -1,16 +1,20 @@
 """The checks that need CUDA: `make test-gpu`."""
 
+import warnings
 from importlib.util import find_spec
 
 import pytest
 import torch
 from project import METHODS, assert_same_weights, stage
 from test_distributed import LAYOUTS, compare_with_one_process
-from test_forward import TOKENIZER, branching_sequences, generated
+from test_forward import ARCHITECTURES, TOKENIZER, branching_sequences, generated
 from tiny import make_model, save_model
 
 from fairl_steps.data.chat import Sequence
 from fairl_steps.models.forward import batch_of, serve_log_probs, share_prefixes
+from fairl_steps.models.generation import BuiltIn
+from fairl_steps.models.sampling import Request
+from fairl_steps.settings.generation import Sampling
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -41,6 +45,34 @@ def test_the_sampler_equals_generate():
     stock, shared = (make_model(TOKENIZER, tie_word_embeddings=False).cuda() for _ in range(2))
     share_prefixes(shared, None)
     assert generated(shared, repetition_penalty=1.2, concurrency=3) == generated(stock, repetition_penalty=1.2)
+
+
+@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES))
+def test_replayed_steps_sample_what_launched_ones_do(architecture, monkeypatch):
+    model = make_model(TOKENIZER, architecture, **ARCHITECTURES[architecture]).cuda()
+    share_prefixes(model, None)
+    requests = [Request([5 + n] * (3 + 9 * n), (n,)) for n in range(20)]
+    backend = BuiltIn(model, Sampling(temperature=1, max_new_tokens=270, concurrency=48), [3, 40], 512)
+    replayed = backend.generate(requests, 3)
+    monkeypatch.setattr("fairl_steps.models.sampler.can_replay", lambda _: False)
+    pairs = zip(sum(replayed, []), sum(backend.generate(requests, 3), []), strict=True)  # noqa: RUF017
+    assert sum(one == other for one, other in pairs) >= 58  # A draw can fall within rounding of a boundary.
+
+
+def test_no_layer_waits_for_the_gpu():
+    counts = []
+    for layers in (2, 6):
+        model = make_model(TOKENIZER, num_hidden_layers=layers, **WIDE).to("cuda", torch.bfloat16)
+        share_prefixes(model, None)
+        serve_log_probs(model)
+        batch = batch_of(branching_sequences(), 0, "cuda")
+        model(**batch, fused_lm_head=True).log_probs.sum().backward()
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            model(**batch, fused_lm_head=True).log_probs.sum().backward()
+        torch.cuda.set_sync_debug_mode("default")
+        counts.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
+    assert 0 < counts[0] == counts[1]
 
 
 def test_memory_grows_linearly_with_length():

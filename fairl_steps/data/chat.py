@@ -47,6 +47,7 @@ class Chat:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.notes: Counter[str] = Counter()
+        self.adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self.end_of_turn: int = self._end_of_turn()
         added = tokenizer.added_tokens_decoder
         marks = [
@@ -85,9 +86,8 @@ class Chat:
 
     def encode_plain(self, text: str) -> list[int]:
         """Text outside any template: with the BOS that the tokenizer adds, but once, and with nothing at the end."""
-        ids, whole = self.encode(text), self.tokenizer.encode(text, verbose=False)
-        bos = self.tokenizer.bos_token_id
-        return [bos, *ids] if whole[:1] == [bos] and ids[:1] != [bos] else ids
+        ids, bos = self.encode(text), self.tokenizer.bos_token_id
+        return [bos, *ids] if self.adds_bos and ids[:1] != [bos] else ids
 
     def continuation(self, prompt: str, text: str) -> list[int]:
         """The tokens of `text` after `prompt`, whose own tokens stay those that inference would give it."""

@@ -57,6 +57,10 @@ class StageData:
     supervised: Examples | None
     report: dict[str, Any]
 
+    @property
+    def longest(self) -> int:
+        return int(max(report["tokens"]["max"] for report in self.report["data"].values()))
+
 
 def _write(folder: Path, rows_folder: Path, data: DataRef, chat: Chat, encoding: Encoding) -> None:
     tally = Tally()

@@ -28,7 +28,10 @@ QUESTIONS_PER_PART = 128
 def log_likelihoods(model: Any, groups: list[list[Sequence]], budget: int) -> list[list[float]]:
     """For each sequence, the log-probability of its trained tokens."""
     results: list[list[float]] = [[] for _ in groups]
-    for batch in cut([[sequence.ids[:-1] for sequence in group] for group in groups], budget, shared=is_shared(model)):
+    # Options of one token, such as letters, are all read from one pass over their question.
+    items = [[sequence.ids[:-1] for sequence in group] for group in groups]
+    items = [item[:1] if is_shared(model) and item.count(item[0]) == len(item) else item for item in items]
+    for batch in cut(items, budget, shared=is_shared(model)):
         inputs = batch_of([sequence for index in batch for sequence in groups[index]], 0, model.device)
         sums = model(**inputs, fused_lm_head=True).log_probs.sum(1)
         if not sums.isfinite().all():

@@ -1,7 +1,6 @@
 """A process that does a step's work, and leaves a record of why it failed."""
 
 import errno
-import gc
 import importlib
 import os
 import re
@@ -13,18 +12,15 @@ from typing import Any
 from fairl_steps.errors import Cause, Failure
 from fairl_steps.files import write_json
 from fairl_steps.jobs.locks import die_with_parent, lock
+from fairl_steps.jobs.startup import import_step
 from fairl_steps.settings.specs import Spec, TrainSpec
 
 DISK_FULL = "The disk is full. Free some space, or move `store` and `scratch`, and run again: no saved work is lost."
 
 
-def _step(spec: Spec) -> Any:
-    return importlib.import_module(f"fairl_steps.{spec.step}.step")
-
-
 def perform(spec: Spec) -> None:
     """Run the step, which fills `spec.output` and returns facts for the manifest."""
-    details: dict[str, Any] | None = _step(spec).run(spec)
+    details: dict[str, Any] | None = importlib.import_module(f"fairl_steps.{spec.step}.step").run(spec)
     if os.environ.get("RANK", "0") == "0":
         write_json(spec.work / "details.json", details or {})
 
@@ -35,15 +31,15 @@ def memory_advice(spec: Spec) -> str:
             "Lower `micro_batch_tokens` or `concurrency`. If the weights alone do not fit, spread them over several "
             "GPUs with `resources: {gpus: 4, processes: 1}`."
         )
-    stage = spec.settings
+    stage, sharded = spec.settings, spec.resources.strategy in ("zero3", "fsdp")
     options = {
         "lower `micro_batch_size`" if stage.fixed_micro_batch else "lower `micro_batch_tokens`": True,
-        "remove `gradient_checkpointing: false`": stage.gradient_checkpointing is False,
+        "set `gradient_checkpointing: true`": not stage.gradient_checkpointing,
         "lower `concurrency`, if it happened during a rollout": hasattr(stage, "rewards"),
-        "use more GPUs with `resources.strategy: zero3`": stage.resources.strategy not in ("zero3", "fsdp"),
+        "use more GPUs with `resources.strategy: zero3`": not (sharded or stage.quantize),
         "set `resources.offload`": not stage.resources.offload,
         "add `lora`": not stage.lora,
-        "add `quantize: nf4`": bool(stage.lora and not stage.quantize),
+        "add `quantize: nf4`": bool(stage.lora and not (sharded or stage.quantize)),
     }
     return f"In order of cost: {'; '.join(option for option, applies in options.items() if applies)}."
 
@@ -73,12 +69,7 @@ def work(spec: Spec) -> None:
     with lock(spec.store / ".locks" / f"{spec.id}.workers", "waiting to start", shared=True):
         try:
             reserve.write_bytes(bytes(16384))
-            # Importing torch and Transformers makes millions of objects that live for good. Not collecting among
-            # them saves a quarter of the start-up time.
-            gc.disable()
-            _step(spec)
-            gc.freeze()
-            gc.enable()
+            import_step(spec)
             perform(spec)
         except Exception as error:
             cause, message = diagnose(error, spec)

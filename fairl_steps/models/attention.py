@@ -56,7 +56,11 @@ class TreeAttention:
         ancestors = np.concatenate([path for _, path in tree.branches])
         self.ancestors = torch.from_numpy(ancestors).to(device) if self.keys != self.queries else None
         self.masks: dict[Any, Tensor] = {}
-        if "flash" in kernel:
+        # torch's own flash attention, which needs an Ampere GPU or a later one.
+        self.has_varlen = (
+            kernel == "sdpa" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        )
+        if "flash" in kernel or self.has_varlen:
             self.bounds = [
                 torch.tensor([0, *accumulate(n)], dtype=torch.int32, device=device) for n in (self.queries, self.keys)
             ]
@@ -66,9 +70,22 @@ class TreeAttention:
             key, value = (states.index_select(0, self.ancestors.to(key.device)) for states in (key, value))
         if "flash" in self.kernel:
             return self._flash(layer, query, key, value, options)
+        size = query.shape[-1]
+        fits = query.dtype != torch.float32 and size % 8 == 0 and size <= 128 and options.softcap is None
+        if self.has_varlen and fits and not torch.are_deterministic_algorithms_enabled():
+            return self._varlen(query, key, value, options)
         branches = zip(query.split(self.queries), key.split(self.keys), value.split(self.keys), strict=True)
         heads_first = ([states.transpose(0, 1)[None] for states in branch] for branch in branches)
         return torch.cat([self._branch(q, k, v, options)[0].transpose(0, 1) for q, k, v in heads_first])
+
+    def _varlen(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        """As `_flash`, with the kernel behind `torch.nn.attention.varlen`, whose wrapper has no dropout."""
+        window = {"window_size_left": options.window - 1, "window_size_right": 0} if options.window else {}
+        sizes = (*(bounds.to(query.device) for bounds in self.bounds), max(self.queries), max(self.keys))
+        output: Tensor = torch.ops.aten._flash_attention_forward(
+            query, key, value, *sizes, options.dropout, True, False, scale=options.scale, **window
+        )[0]
+        return output
 
     def _flash(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """One call for all branches: flash attention aligns each branch's queries with the end of its keys."""

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers.modeling_outputs import SequenceClassifierOutput
-from trl.kernels import ChunkedLogProbFunction
-from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head, maybe_gather_lm_head_ctx
+from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head
 
 from fairl_steps.data.chat import Sequence
 from fairl_steps.models import attention
 from fairl_steps.models.context_parallel import run_split
+from fairl_steps.models.head import score_tokens
+from fairl_steps.models.layers import streamline
 from fairl_steps.models.tree import fold
 from fairl_steps.progress import say
 
@@ -23,8 +23,6 @@ SHAREABLE = {
     "cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2",
     "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
 }  # fmt: skip
-VOCABULARY_CHUNK = 4096
-OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 
 def obstacle(config: Any, wanted: bool, router_loss: bool = False) -> str | None:
@@ -48,6 +46,7 @@ def share_prefixes(model: Any, reason_not_to: str | None) -> None:
     elif not is_shared(model):
         model.base_model.attention_kernel = model.config._attn_implementation
         model.config._attn_implementation_internal = attention.NAME
+        streamline(model)
 
 
 def is_shared(model: Any) -> bool:
@@ -81,36 +80,21 @@ def hidden_at(backbone: Any, input_ids: Tensor, attention_mask: Tensor, wanted: 
     return hidden, torch.from_numpy(nodes).to(hidden.device)
 
 
-def logit_transform(config: Any) -> tuple[float, float | None]:
-    """The scale and the soft cap that an architecture applies to its logits."""
-    scale = getattr(config, "logit_scale", None) or 1 / getattr(config, "logits_scaling", 1)
-    return scale, getattr(config, "final_logit_softcapping", None)
-
-
 def _shared_log_probs(
     model: Any, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, temperature: float, outputs: tuple[str, ...]
 ) -> FusedCausalLMOutput:
     targets = labels[:, 1:]
     scored = targets != -100
     hidden, nodes = hidden_at(model.base_model, input_ids, attention_mask, torch.nn.functional.pad(scored, (0, 1)))
-    head = model.get_output_embeddings()
     # Rows that predict the same token from the same node go through the head once.
-    pairs, inverse = torch.stack([nodes, targets[scored].to(nodes.device)]).unique(dim=1, return_inverse=True)
-    scale, softcap = logit_transform(model.config)
-    with maybe_gather_lm_head_ctx(head.weight, head.bias):
-        # Tensor parallelism shards the head.
-        weight, bias = (w.full_tensor() if isinstance(w, DTensor) else w for w in (head.weight, head.bias))
-        states, device = hidden.index_select(0, pairs[0]), head.weight.device
-        values = ChunkedLogProbFunction.apply(
-            *(states.to(device), weight, bias, pairs[1].to(device).contiguous()),
-            *(temperature, VOCABULARY_CHUNK, softcap, scale, outputs, None, None),
-        )
+    size = model.config.vocab_size
+    pairs, inverse = (nodes * size + targets[scored].to(nodes.device)).unique(return_inverse=True)
+    values = score_tokens(model, hidden.index_select(0, pairs // size), pairs % size, temperature, outputs)
     spread = {
         name: value.new_zeros(scored.shape, device=scored.device).masked_scatter(
             scored, value.to(scored.device).index_select(0, inverse.to(scored.device))
         )
-        for name, value in zip(OUTPUTS, values, strict=False)
-        if value is not None
+        for name, value in values.items()
     }
     return FusedCausalLMOutput(label_mask=scored, **spread)
 
@@ -167,15 +151,19 @@ def serve_scores(model: Any) -> None:
 
 def padded(rows: list[Any], fill: Any, left: bool = False) -> Tensor:
     width = max(map(len, rows))
-    return torch.tensor([[fill] * (width - len(r)) + r if left else r + [fill] * (width - len(r)) for r in rows])
+    table = np.full((len(rows), width), fill, np.float32 if isinstance(fill, float) else type(fill))
+    for line, row in zip(table, rows, strict=True):
+        line[slice(width - len(row), None) if left else slice(len(row))] = row
+    return torch.from_numpy(table)
 
 
 def batch_of(sequences: list[Sequence], pad: int, device: Any = None) -> dict[str, Tensor]:
     """Sequences as a model's arguments. On the shared path no computation goes to their padding."""
     input_ids = padded([sequence.ids for sequence in sequences], pad)
+    lengths = torch.tensor([len(sequence.ids) for sequence in sequences])
     batch = {
         "input_ids": input_ids,
-        "attention_mask": padded([[1] * len(sequence.ids) for sequence in sequences], 0),
+        "attention_mask": (torch.arange(input_ids.shape[1]) < lengths[:, None]).long(),
         "labels": input_ids.masked_fill(~padded([sequence.trained for sequence in sequences], False), -100),
     }
     return {name: values.to(device) for name, values in batch.items()}

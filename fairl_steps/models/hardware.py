@@ -62,8 +62,10 @@ def weight_dtype(asked: str, otherwise: str) -> torch.dtype:
     return DTYPES[otherwise] if asked == "auto" else getattr(torch, asked)
 
 
-def token_budget(asked: int | None) -> int:
-    return asked or (8192 if torch.cuda.is_available() else 1024)
+def token_budget(asked: int | None, learning: bool = False) -> int:
+    """A pass without gradients keeps no activations, so it can take more tokens, and share more of them."""
+    on_gpu = torch.cuda.is_available()
+    return asked or ((8192 if on_gpu else 512) if learning else (16384 if on_gpu else 4096))
 
 
 def gather(value: T) -> list[T]:

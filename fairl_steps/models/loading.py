@@ -113,6 +113,8 @@ def load_weights(
             dtype=dtype,
             attn_implementation=attention,
             trust_remote_code=model.root.trust_remote_code,
+            # On a GPU, Transformers would download kernels from the Hub and run them. Compute nodes may be offline.
+            use_kernels=False,
             output_loading_info=True,
             **({"num_labels": 1} if new_head else {}),
             **options,

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from fairl_steps.models.attention import Options, TreeAttention, capped
-from fairl_steps.models.forward import logit_transform, run_backbone
+from fairl_steps.models.forward import run_backbone
+from fairl_steps.models.head import logit_transform
+from fairl_steps.models.replay import Replayed, can_replay
 from fairl_steps.models.sampling import Request, pick
 from fairl_steps.models.tree import cut, fold
 from fairl_steps.settings.generation import Sampling
@@ -36,16 +38,12 @@ class Cache:
         for cached, states in zip(self.of_prompts[layer], (key, value), strict=True):
             cached[slot, :, position] = states[node]
 
-    def begin_step(self, slot: Tensor, reply: Tensor, prompt_lengths: Tensor, made: Tensor, device: Any) -> None:
-        """The rows of the coming pass, by slot and reply, and each slot's tokens so far. All are on the CPU."""
-        self.used = int(slot.max()) + 1
-        self.widths = int(prompt_lengths[slot].max()), int(made[slot].max())
-        self.rows = torch.stack([slot, reply, made[slot] - 1]).to(device)
-        prompts, made = prompt_lengths[: self.used, None], made[: self.used, None]
-        in_prompt, in_reply = (torch.arange(width) for width in self.widths)
-        absent = torch.cat([in_prompt >= prompts, in_reply >= made], 1)
-        distance = torch.cat([prompts + made - 1 - in_prompt, made - 1 - in_reply], 1)
-        self.absent, self.distance = (values[:, None, None, None].to(device) for values in (absent, distance))
+    def begin_step(self, rows: Tensor, to_prompt: Tensor, to_reply: Tensor) -> None:
+        """`rows` has each row's slot, reply and place in it. The others have, for each slot in use, how far back each
+        cached token lies, which is negative where there is none."""
+        self.rows, self.used, self.widths = rows, len(to_prompt), (to_prompt.shape[1], to_reply.shape[1])
+        self.distance = torch.cat([to_prompt, to_reply], 1)[:, None, None, None]
+        self.absent = self.distance < 0
 
     def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         slot, reply, position = self.rows.to(key.device)
@@ -77,11 +75,14 @@ class Sampler:
         self.prompt_lengths, self.made = torch.zeros(2, slots, dtype=torch.long)
         self.draws = torch.ones(slots, replies, settings.max_new_tokens)
         self.seen: Tensor | None = None
+        self.replayed: Replayed | None = None
         if settings.repetition_penalty != 1:
             self.seen = torch.zeros(slots, replies, model.config.vocab_size, dtype=torch.bool, device=model.device)
 
     @torch.no_grad()
     def run(self, budget: int) -> list[list[list[int]]]:
+        if can_replay(self.model):
+            self.replayed = Replayed(self._next_logits, self.model.device)
         # Longest first, so that the prompts in the slots are of similar length.
         waiting = deque(sorted(range(len(self.requests)), key=lambda index: -len(self.requests[index].prompt)))
         while waiting or self.live.any():
@@ -93,6 +94,7 @@ class Sampler:
                     self._start([starting[n] for n in batch])
             else:
                 self._step()
+        self.replayed = None  # It refers back to the sampler, which would keep the cache until a garbage collection.
         return self.results
 
     def _start(self, starting: list[tuple[int, int]]) -> None:
@@ -124,13 +126,30 @@ class Sampler:
 
     def _step(self) -> None:
         slot, reply = self.live.nonzero().T
-        self.cache.begin_step(slot, reply, self.prompt_lengths, self.made, self.model.device)
-        positions = (self.prompt_lengths + self.made - 1)[slot]
-        self._emit(
-            self._logits(run_backbone(self.model.base_model, self.last[slot, reply], positions, self.cache)),
-            slot,
-            reply,
-        )
+        slots, replies = self.live.shape
+        extents = [int(slot.max()) + 1, int(self.prompt_lengths[slot].max()), int(self.made[slot].max())]
+        if self.replayed is None:
+            inputs = self._inputs(slot, reply, *extents)
+            logits = self._next_logits(*(values.to(self.model.device) for values in inputs))
+        else:
+            # A graph has fixed shapes, so finished replies run along and the sizes are rounded up to a few.
+            least, most = (max(1, 32 // replies), 256, 256), (slots, self.cache.prompt_size, self.cache.reply_size)
+            sizes = zip(extents, least, most, strict=True)
+            extents = [min(high, max(low, 1 << (size - 1).bit_length())) for size, low, high in sizes]
+            every = torch.arange(extents[0] * replies)
+            logits = self.replayed(*self._inputs(every // replies, every % replies, *extents))[slot * replies + reply]
+        self._emit(logits, slot, reply)
+
+    def _inputs(self, slot: Tensor, reply: Tensor, used: int, prompt_width: int, reply_width: int) -> list[Tensor]:
+        prompts, place = self.prompt_lengths[:used, None], (self.made[:used, None] - 1).clamp(min=0)
+        in_prompt = torch.arange(prompt_width)
+        to_prompt = (prompts + place - in_prompt).masked_fill(in_prompt >= prompts, -1)
+        rows = [slot, reply, place[slot, 0].clamp(max=reply_width - 1), self.last[slot, reply]]
+        return [torch.stack([*rows, (prompts + place)[slot, 0]]), to_prompt, place - torch.arange(reply_width)]
+
+    def _next_logits(self, rows: Tensor, to_prompt: Tensor, to_reply: Tensor) -> Tensor:
+        self.cache.begin_step(rows[:3], to_prompt, to_reply)
+        return self._logits(run_backbone(self.model.base_model, rows[3], rows[4], self.cache))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         scale, softcap = logit_transform(self.model.config)

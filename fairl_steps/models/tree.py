@@ -9,9 +9,11 @@ Ids = Sequence[int]
 
 
 def common_prefix(a: Ids, b: Ids) -> int:
-    size = min(len(a), len(b))
-    differing = np.flatnonzero(np.asarray(a[:size]) != np.asarray(b[:size]))
-    return int(differing[0]) if len(differing) else size
+    low, high = 0, min(len(a), len(b))
+    while low < high:  # Comparing slices runs in C, and copies nothing into arrays.
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
 
 
 @dataclass

@@ -115,9 +115,7 @@ def check_parallelism(spec: TrainSpec, model: Any) -> None:
 
 def check_lengths(spec: TrainSpec, data: StageData, model: Any) -> None:
     context, stage = context_length(model.config), spec.settings
-    longest = max(report["tokens"]["max"] for report in data.report["data"].values()) + getattr(
-        stage, "max_new_tokens", 0
-    )
+    longest = data.longest + getattr(stage, "max_new_tokens", 0)
     if context and min(longest, stage.max_length) > context:
         raise UserError(f"rows reach {longest} tokens, but the model reads {context}. Set `max_length: {context}`.")
 

@@ -14,13 +14,13 @@ from fairl_steps.files import write_json
 from fairl_steps.models.loading import has_score_head, load_chat, load_config
 from fairl_steps.models.serving import prompted_rows
 from fairl_steps.preflight import stages
-from fairl_steps.preflight.estimates import estimate
 from fairl_steps.preflight.rewards import check_answers, check_rewards
 from fairl_steps.progress import say
 from fairl_steps.settings.methods import Rl
 from fairl_steps.settings.packages import missing_packages
 from fairl_steps.settings.specs import ModelRef, PreflightSpec, TaskSpec, TrainSpec
 from fairl_steps.settings.tasks import Generative, MultipleChoice
+from fairl_steps.train.estimates import estimate
 
 
 def _check_model(model: ModelRef, attention: str | None) -> None:
@@ -46,7 +46,7 @@ def check_stage(spec: TrainSpec) -> dict[str, Any]:
     findings = stages.check_schedule(spec, data, steps)
     if isinstance(stage, Rl):
         findings += check_rewards(spec, stage, data, chat)
-    sizes = estimate(spec, model, max(report["tokens"]["max"] for report in data.report["data"].values()))
+    sizes = estimate(spec, model, data.longest, stage.gradient_checkpointing is not False)
     if (free := shutil.disk_usage(spec.scratch).free / 2**30) < sizes["scratch_gib"]:
         findings.append(
             f"checkpoints need about {sizes['scratch_gib']:.0f} GiB, but {spec.scratch} has {free:.0f} free."

@@ -39,6 +39,8 @@ class ModelRef(Record):
     merged: str | None = None
     added_tokens: list[str] = []
     pad_token: str | None = None
+    # Whether it, or a stage before it, was trained on quantised weights.
+    quantized: bool = False
 
 
 class DataRef(Record):
@@ -122,6 +124,7 @@ class TrainSpec(Spec):
                 "merged": None,
                 "added_tokens": self.start.added_tokens + getattr(self.settings, "add_tokens", []),
                 "pad_token": getattr(self.settings, "pad_token", None) or self.start.pad_token,
+                "quantized": self.start.quantized or bool(self.settings.quantize),
             }
         )
 

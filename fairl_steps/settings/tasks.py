@@ -21,7 +21,7 @@ class Task(Settings):
     attention: Annotated[str | None, Untracked] = key(None, "`sdpa`, `eager` or a flash attention implementation.")
     share_prefixes: Annotated[bool, Untracked] = key(True, "Compute the tokens that rows share once.")
     micro_batch_tokens: Annotated[int | None, Untracked] = key(
-        None, "Most prompt tokens per forward pass. Default: 8192 on a GPU, 1024 on a CPU.", ge=1
+        None, "Most prompt tokens per forward pass. Default: 16384 on a GPU, 4096 on a CPU.", ge=1
     )
     resources: Annotated[Resources, Untracked] = key(Resources(), "See [resources](#resources).")
 

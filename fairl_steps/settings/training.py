@@ -113,10 +113,10 @@ class Stage(Settings):
     trainer: dict[str, Any] = key({}, "Further arguments for the method's TRL config.")
 
     micro_batch_tokens: Annotated[int | None, Untracked] = key(
-        None, "Most tokens per forward pass: lower it to save memory. Default: 8192 on a GPU, 1024 on a CPU.", ge=1
+        None, "Most tokens per forward pass: lower it to save memory. Default: 8192 on a GPU, 512 on a CPU.", ge=1
     )
     gradient_checkpointing: Annotated[bool | None, Untracked] = key(
-        None, "Recompute activations to save memory. Default: on a GPU only."
+        None, "Recompute activations to save memory. Default: on a GPU that they might not fit in."
     )
     attention: Annotated[str | None, Untracked] = key(None, "`sdpa`, `eager` or a flash attention implementation.")
     share_prefixes: Annotated[bool, Untracked] = key(True, "Compute the tokens that rows share once.")

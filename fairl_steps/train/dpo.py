@@ -2,18 +2,24 @@
 
 from typing import Any
 
-from torch import Tensor
+import torch
 from trl import DPOConfig, DPOTrainer
 
 from fairl_steps.data.examples import Example
-from fairl_steps.models.forward import OUTPUTS, batch_of, serve_log_probs
+from fairl_steps.files import hash_value
+from fairl_steps.models import hardware
+from fairl_steps.models.forward import batch_of, serve_log_probs
+from fairl_steps.models.head import OUTPUTS
 from fairl_steps.models.offload import on_device
 from fairl_steps.train.loop import Loop
 from fairl_steps.train.setup import Setup
+from fairl_steps.train.steps import Part
 
 
 class Dpo(Loop, DPOTrainer):
     config_class = DPOConfig
+    # The reference's log-probabilities of chosen and rejected, by a hash of the pair.
+    known: dict[str, list[float]]
 
     @staticmethod
     def options(stage: Any) -> dict[str, Any]:
@@ -29,21 +35,48 @@ class Dpo(Loop, DPOTrainer):
         serve_log_probs(setup.model, outputs=outputs)
         if reference:
             setup.serve_reference(reference)
+        # Set only now, or TRL would go through the whole dataset before the first step.
+        trainer.precompute_ref_logps, trainer.known = True, {}
         return trainer
+
+    def method_state(self) -> Any:
+        return self.known
+
+    def load_method_state(self, state: Any) -> None:
+        self.known = state or {}
 
     def collate(self, examples: list[Example]) -> dict[str, Any]:
         batch = batch_of([example.sequences[side] for side in (0, 1) for example in examples], self.setup.pad)
         batch["completion_mask"] = (batch.pop("labels") != -100).long()
+        if "reference" in examples[0].extra:
+            sides = torch.tensor([example.extra["reference"] for example in examples]).T
+            batch |= {"ref_chosen_logps": sides[0], "ref_rejected_logps": sides[1]}
         return batch
 
     def metric_size(self, name: str, example: Example) -> int:
         side = {"mean_token_accuracy": 0, "logits/chosen": 0, "logits/rejected": 1}.get(name)
         return super().metric_size(name, example) if side is None else sum(example.sequences[side].trained)
 
-    def method_loss(self, model: Any, examples: list[Example]) -> Tensor:
+    def parts(self, examples: list[Example], *others: Any, **values: Any) -> list[Part]:
+        """The reference goes first, while no activations are held, and sees no pair twice."""
+        names = [hash_value([sequence.ids for sequence in example.sequences])[:20] for example in examples]
+        found = self._reference({n: e for n, e in zip(names, examples, strict=True) if n not in self.known})
+        for name, example in zip(names, examples, strict=True):
+            example.extra["reference"] = found.get(name) or self.known[name]
+        if self.setup.steps > self.setup.steps_per_epoch or not torch.is_grad_enabled():  # They will come again.
+            self.known |= found
+        return super().parts(examples, *others, **values)
+
+    def _reference(self, pairs: dict[str, Example]) -> dict[str, list[float]]:
+        if not pairs:
+            return {}
+        names, examples, mine = list(pairs), list(pairs.values()), {}
         with on_device(self.ref_model, self.setup.offloads_frozen):
-            loss = super().method_loss(model, examples)
-        if self.args.activation_checkpointing:
+            for indices in self.deal(examples, self.setup.stage.fixed_micro_batch):
+                batch = self._prepare_input(self.collate([examples[n] for n in indices or [0]]))
+                sides = torch.stack(self.compute_ref_log_probs(self.ref_model or self.model, batch), 1)
+                mine |= {names[n]: values for n, values in zip(indices, sides.tolist(), strict=False)}
+        if self.setup.model.is_activation_checkpointing:
             # TRL turns checkpointing off and on around the reference, which adds one more hook each time.
             self.setup.model.disable_input_require_grads()
-        return loss
+        return {name: values for theirs in hardware.gather(mine) for name, values in theirs.items()}

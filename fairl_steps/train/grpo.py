@@ -33,6 +33,10 @@ class Grpo(Rl):
         if stage.minibatches * stage.rollout_epochs > 1:
             self.annotate(rollout, lambda batch: {"old": self.model_wrapped(**batch, fused_lm_head=True).log_probs})
 
+    def has_gradient(self, completion: Example) -> bool:
+        others = self.beta or self.setup.stage.fixed_micro_batch or self.aux_loss_enabled
+        return bool(others or completion.extra["advantage"])
+
     def size(self, example: Example) -> int:
         return example.trained_tokens if self.loss_type in MEANS_OVER_TOKENS else 1
 

@@ -77,6 +77,10 @@ class Rl(Loop, GRPOTrainer):
     def assess(self, rollout: list[Example], rewards: np.ndarray) -> None:
         raise NotImplementedError
 
+    def has_gradient(self, completion: Example) -> bool:
+        """A completion that has none is counted in the step's mean, but takes no pass through the model."""
+        return True
+
     def method_state(self) -> Any:
         return {
             "rollout": [example.to_record() for example in self.rollout],
@@ -103,9 +107,14 @@ class Rl(Loop, GRPOTrainer):
         chosen = set(groups.reshape(stage.minibatches, -1)[minibatch].tolist())
         examples = [example for example in self.rollout if example.extra["group"] in chosen]
         counted = [example for example in examples if example.extra["ended"] or not stage.mask_truncated]
-        parts = (
-            self.parts(counted, self.size, self.method_loss) if counted else [Part(examples[:1], 0, self.method_loss)]
-        )
+        # With nothing to learn from, one completion still gives the step its metrics and its gradient of 0.
+        useful = list(filter(self.has_gradient, counted)) or counted[:1]
+        parts = self.parts(useful, self.size, self.method_loss) if useful else [Part(examples[:1], 0, self.method_loss)]
+        if len(useful) < len(counted):
+            kept = sum(map(self.size, useful)) / sum(map(self.size, counted))
+            self.averages.add("loss", 0.0, (1 - kept) / setup.data_ranks)
+            for part in parts:
+                part.share *= kept
         if rows := setup.data.supervised:
             examples = [rows[index] for index in full_batch(len(rows), stage.batch_size, setup.spec.seed, step)]
             extra = self.parts(

@@ -19,6 +19,7 @@ from fairl_steps.progress import say
 from fairl_steps.settings.specs import ModelRef, TrainSpec
 from fairl_steps.train import sharding
 from fairl_steps.train.arguments import deepspeed_config, trl_arguments
+from fairl_steps.train.estimates import estimate
 
 
 class Setup:
@@ -32,7 +33,7 @@ class Setup:
         self.data = load_stage_data(spec, self.chat)
         self.steps_per_epoch: int = self.stage.steps_for(len(self.data.train))
         self.steps: int = self.stage.total_steps(len(self.data.train))
-        self.budget = hardware.token_budget(self.stage.micro_batch_tokens)
+        self.budget = hardware.token_budget(self.stage.micro_batch_tokens, learning=True)
         self.precision = hardware.precision(self.stage.precision)
         # AdamW's small updates vanish in 16-bit weights. DeepSpeed keeps a float32 copy of its own.
         needs_float32 = not self.stage.lora and not self.layout.uses_deepspeed
@@ -97,6 +98,9 @@ class Setup:
         trainer = trainer_class(peft_config=lora, **own)
         trainer.setup = self
         self.widen(model)
+        if stage.gradient_checkpointing is None and args.activation_checkpointing and self._activations_fit():
+            say("activations fit in the GPU's memory, so they are not recomputed")
+            args.activation_checkpointing = False
         reason = obstacle(model.config, stage.share_prefixes, getattr(trainer, "aux_loss_enabled", False))
         share_prefixes(model, "NEFTune scales its noise by the row's length" if args.neftune_noise_alpha else reason)
         self._shard(trainer.model)
@@ -105,6 +109,18 @@ class Setup:
         )
         say(f"training {trained:,} weights for {self.steps} steps in {self.precision} on {self._described()}")
         return trainer
+
+    def _activations_fit(self) -> bool:
+        """Whether they surely do. The estimate is rough, and knows nothing of experts, helpers, vLLM or sharding."""
+        stage, config = self.stage, self.model.config.get_text_config()
+        others = stage.helpers() or getattr(stage, "backend", None) == "vllm" or hasattr(config, "output_router_logits")
+        if others or self.layout.strategy != "ddp" or self.precision == "fp32" or stage.attention == "eager":
+            return False
+        # Rows that stay together can be longer than the budget.
+        rows = 2 * (stage.fixed_micro_batch or 1)
+        longest = rows * (self.data.longest + getattr(stage, "max_new_tokens", 0))
+        needed = estimate(self.spec, self.model, longest, recompute=False)["gpu_memory_gib"] * 2**30
+        return all(hardware.gather(2 * needed < torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()))
 
     def widen(self, model: Any) -> None:
         if self.stage.lora and not self.layout.uses_deepspeed:

@@ -9,7 +9,7 @@ from fairl_steps.settings.specs import TrainSpec
 OVERHEAD = 2 * 2**30
 
 
-def estimate(spec: TrainSpec, model: Any, longest: int) -> dict[str, float]:
+def estimate(spec: TrainSpec, model: Any, longest: int, recompute: bool) -> dict[str, float]:
     """In GiB, for bf16 training on the GPUs that the stage asks for. Reward models and vLLM come on top."""
     stage, resources, config = spec.settings, spec.resources, model.config.get_text_config()
     total = sum(weight.numel() for weight in model.parameters())
@@ -30,9 +30,7 @@ def estimate(spec: TrainSpec, model: Any, longest: int) -> dict[str, float]:
         config.num_hidden_layers,
     )
     per_layer = 2 * (10 * hidden + 4 * (getattr(config, "intermediate_size", None) or 4 * hidden))
-    activations = tokens * (
-        layers * per_layer if stage.gradient_checkpointing is False else layers * 2 * hidden + 2 * per_layer
-    )
+    activations = tokens * (layers * 2 * hidden + 2 * per_layer if recompute else layers * per_layer)
     copies = 2 if getattr(stage, "critic", "none") != "none" else 1
     memory = copies * (weights + learning + activations / resources.context_parallel) + OVERHEAD
     if stage.has_reference_model:

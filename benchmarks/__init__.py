@@ -1,0 +1,1 @@
+"""fairl beside the tools that it replaces. docs/performance.md has the method and the results."""

@@ -1,0 +1,64 @@
+"""Time fairl beside its peers: `make bench`, or `python -m benchmarks dpo --model HuggingFaceTB/SmolLM2-1.7B-Instruct`."""
+
+import argparse
+import contextlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import generation, scaling, scoring, training
+from benchmarks.compare import compare, describe
+from fairl_steps.files import write_json
+from fairl_steps.jobs.launch import WORKER_ENVIRONMENT
+
+WORKS = {
+    "mmlu": scoring.Mmlu,
+    "dpo": training.Dpo,
+    "grpo": training.Grpo,
+    "sampling": generation.Sampling,
+    "greedy": generation.Greedy,
+    "reward": training.Reward,
+    "sft": training.Sft,
+    "unshared": training.NothingShared,
+}
+ALONE = {"memory": scaling.memory, "workflow": scaling.workflow, "prepare": scaling.preparation}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(WORKS | ALONE)}")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
+    parser.add_argument("--data", type=Path, required=True, help="a folder laid out as docs/performance.md says")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each side (default: 3)")
+    parser.add_argument("--steady-only", action="store_true", help="run in this process, and time no whole jobs")
+    parser.add_argument("--output", type=Path, default=Path("results/benchmarks"), help="where each run's figures go")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - {*WORKS, *ALONE}:
+        parser.error(f"there is no benchmark called {unknown.pop()}")
+    names, data, output = arguments.names or [*WORKS, *ALONE], arguments.data.absolute(), arguments.output.absolute()
+    os.environ |= WORKER_ENVIRONMENT
+    model, disagreeing = os.path.abspath(arguments.model), []
+    if WORKS.keys() & names:
+        if not (data / "mmlu").is_dir():
+            parser.error(f"{data} does not hold the datasets. docs/performance.md says what to put there.")
+        if not os.path.isdir(model):
+            from huggingface_hub import snapshot_download
+
+            model = arguments.model
+            snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.txt", "model*.safetensors"])
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            if name in ALONE:
+                print(*ALONE[name](), "", sep="\n", flush=True)
+                continue
+            outcome = compare(WORKS[name](model, data), arguments.rounds, not arguments.steady_only)
+        write_json(output / f"{name}.json", outcome)
+        print(describe(outcome), end="\n\n", flush=True)
+        disagreeing += [name] * (not outcome["agree"])
+    if disagreeing:
+        sys.exit(f"fairl and its peer disagree in {', '.join(disagreeing)}.")
+
+
+if __name__ == "__main__":
+    main()

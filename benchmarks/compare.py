@@ -1,0 +1,84 @@
+"""Runs fairl and its peer in turn, each with the best settings that a search finds, and describes the outcome."""
+
+import multiprocessing
+import shutil
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks.meter import Meter, matmul_rate
+from benchmarks.work import Choice, Work
+from fairl_steps.progress import quiet
+
+SIDES = ("fairl", "peer")
+Run = dict[str, Any]
+
+
+def run(work: Work, side: str, choice: Choice) -> Run:
+    shutil.rmtree("results", ignore_errors=True)
+    meter = Meter()
+    with quiet(), redirect_stdout(sys.stderr), meter.counting_tokens():
+        result = getattr(work, side)(meter, choice)
+    return {"result": result, "steady": meter.seconds, "peak": meter.peak(), **vars(meter)}
+
+
+def run_as_job(work: Work, side: str, choice: Choice) -> Run:
+    """In a new process, timed from its start to its end."""
+    started = time.perf_counter()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        measured = pool.submit(run, work, side, choice).result()
+    return measured | {"whole": time.perf_counter() - started}
+
+
+def search(work: Work, side: str) -> list[tuple[float, Choice]]:
+    """Each choice with its seconds, the quickest first."""
+    choices, timed = work.choices()[side], []
+    for choice in choices:
+        try:
+            timed.append((run(replace(work, trial=True), side, choice)["steady"] if choices[1:] else 0.0, choice))
+        except torch.OutOfMemoryError:
+            timed.append((float("inf"), choice))
+    return sorted(timed, key=lambda pair: pair[0])
+
+
+def compare(work: Work, rounds: int, as_jobs: bool) -> dict[str, Any]:
+    import transformers  # noqa: F401  # Or fairl's first run would take this process for its own, and hide packages.
+
+    work.prepare()
+    searched = {side: search(work, side) for side in SIDES}
+    runs: dict[str, list[Run]] = {side: [] for side in SIDES}
+    for number in range(rounds):
+        for side in SIDES[:: -1 if number % 2 else 1]:
+            # A shared machine's rate drifts, so it is taken beside each run.
+            rate = matmul_rate()
+            runs[side].append((run_as_job if as_jobs else run)(work, side, searched[side][0][1]) | {"rate": rate})
+    agree, evidence = work.agreement(*(runs[side][0]["result"] for side in SIDES))
+    runs = {side: [{k: v for k, v in one.items() if k != "result"} for one in runs[side]] for side in SIDES}
+    names = {"title": work.title, "peer": work.peer_name}
+    return names | {"searched": searched, "runs": runs, "agree": agree, "evidence": evidence}
+
+
+def describe(outcome: dict[str, Any]) -> str:
+    runs = outcome["runs"]
+
+    def line(label: str, name: str, unit: float = 1) -> str:
+        values = [[one[name] / unit for one in runs[side]] for side in SIDES]
+        cells = [f"{median(side):.3g} ({min(side):.3g} to {max(side):.3g})" for side in values]
+        return f"  {label:<19}{cells[0]:<26}{cells[1]:<26}{median(values[1]) / (median(values[0]) or 1):.2f}x"
+
+    rate = median(one["rate"] for side in SIDES for one in runs[side])
+    share = median(one["operations"] / one["steady"] for one in runs["fairl"]) / rate
+    lines = [f"{outcome['title']:<47}{outcome['peer']}", line("steady, s", "steady")]
+    lines += [line("whole job, s", "whole")] if "whole" in runs["fairl"][0] else []
+    lines += [line("peak memory, GiB", "peak", 2**30), line("tokens, thousands", "tokens", 1000)]
+    lines.append(f"  fairl reaches {share:.2f} of the matrix-multiply rate, {rate / 1e9:,.0f} GFLOP/s")
+    lines.append(f"  results {'agree' if outcome['agree'] else 'DISAGREE'}: {outcome['evidence']}")
+    for side, timed in outcome["searched"].items():
+        lines += [f"  {side} tried {choice}: {seconds:.3g} s" for seconds, choice in timed if timed[1:]]
+    return "\n".join(lines)

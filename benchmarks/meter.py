@@ -1,0 +1,133 @@
+"""Measures one run: its time, its peak memory, and the tokens and arithmetic that go through the model."""
+
+import gc
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+# A GPU compiles and allocates during its first step. On a CPU that step is like any other.
+WARM_UP = int(ON_GPU)
+
+
+def now() -> float:
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def matmul_rate() -> float:
+    """Operations per second in large products: the best of several tries, in the quicker of torch's two libraries."""
+    from fairl_steps.models.layers import project
+
+    size = 8192 if ON_GPU else 2048
+    square, times = torch.randn(size, size, device=DEVICE, dtype=DTYPE), []
+    for product in [torch.nn.functional.linear, project] * 5:
+        started = now()
+        product(square, square, None)
+        times.append(now() - started)
+    return 2 * size**3 / min(times)
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.seconds, self.tokens, self.operations = 0.0, 0, 0.0
+        self.started: float | None = None
+        gc.collect()
+        if ON_GPU:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak of resident memory.
+
+    def start(self) -> None:
+        self.started = now()
+
+    def stop(self) -> None:
+        if self.started is not None:
+            self.seconds, self.started = self.seconds + now() - self.started, None
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        self.start()
+        yield
+        self.stop()
+
+    @staticmethod
+    def peak() -> int:
+        if ON_GPU:
+            return torch.cuda.max_memory_allocated()
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    @contextmanager
+    def watching(self, owner: Any, name: str, count: Any) -> Iterator[None]:
+        """While the clock runs, call `count` with the arguments of each call of a function."""
+        original = getattr(owner, name)
+
+        def counted(*arguments: Any, **named: Any) -> Any:
+            if self.started is not None:
+                count(*arguments, **named)
+            return original(*arguments, **named)
+
+        with patch.object(owner, name, counted):
+            yield
+
+    def counting_tokens(self) -> Any:
+        """Every token that enters a model, padding too. A pass with gradients counts twice, for its backward pass."""
+
+        def count(_: Any, ids: torch.Tensor) -> None:
+            if not (ON_GPU and torch.cuda.is_current_stream_capturing()):
+                self.tokens += ids.numel() * (1 + torch.is_grad_enabled())
+
+        return self.watching(torch.nn.Embedding, "forward", count)
+
+    @contextmanager
+    def counting_operations(self, config: Any) -> Iterator[None]:
+        """The products that fairl's tokens need with frozen weights. Work that is done again does not count."""
+        from fairl_steps.models import attention, forward, replay, sampler
+
+        hidden, layers = config.hidden_size, config.num_hidden_layers
+        heads = (config.num_attention_heads, config.num_key_value_heads)
+        weights = layers * hidden * (2 * sum(heads) * config.head_dim + 3 * config.intermediate_size)
+
+        def attending(_: Any, tree: Any, *__: Any) -> None:
+            pairs = sum(added * (len(path) - added / 2) for added, path in tree.branches)
+            self.operations += 4 * pairs * layers * heads[0] * config.head_dim * (1 + 2 * torch.is_grad_enabled())
+
+        def scoring(_: Any, states: torch.Tensor, *__: Any) -> None:
+            self.operations += 2 * len(states) * hidden * config.vocab_size * (1 + torch.is_grad_enabled())
+
+        def replaying(_: Any, rows: torch.Tensor, *__: Any) -> None:
+            self.tokens += rows.shape[1]
+
+        with ExitStack() as watched:
+            watched.enter_context(self.watching(attention.TreeAttention, "__init__", attending))
+            watched.enter_context(self.watching(forward, "score_tokens", scoring))
+            watched.enter_context(self.watching(sampler.Sampler, "_emit", scoring))
+            watched.enter_context(self.watching(replay.Replayed, "__call__", replaying))
+            yield
+        self.operations += 2 * weights * self.tokens
+
+    @contextmanager
+    def timing_steps(self) -> Iterator[None]:
+        """Times the optimizer steps of any Transformers trainer that is made meanwhile."""
+        from transformers import TrainerCallback, trainer
+
+        meter = self
+
+        class Steps(TrainerCallback):
+            def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+                if state.global_step >= WARM_UP:
+                    meter.start()
+
+            def on_step_end(self, *_: Any, **__: Any) -> None:
+                meter.stop()
+
+        with patch.object(trainer, "DEFAULT_CALLBACKS", [*trainer.DEFAULT_CALLBACKS, Steps]):
+            yield

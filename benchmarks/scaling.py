@@ -1,0 +1,93 @@
+"""How fairl's own costs grow: memory with a row's length, a plan with its stages, and preparation with its rows."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks.meter import DEVICE, DTYPE, Meter
+from fairl_steps.files import write_json, write_jsonl
+
+
+def timed(*arguments: str) -> tuple[float, float]:
+    """A Python command's seconds and peak megabytes."""
+    started = time.perf_counter()
+    with open("log", "w") as log:
+        _, status, usage = os.wait4(subprocess.Popen([sys.executable, *arguments], stdout=log, stderr=log).pid, 0)
+    if status:
+        sys.exit(Path("log").read_text())
+    return time.perf_counter() - started, usage.ru_maxrss / 1024
+
+
+def tiny_model(vocabulary: int | None = None) -> tuple:
+    from tests.tiny import make_model, make_tokenizer
+
+    tokenizer = make_tokenizer()
+    sizes = (
+        {"vocab_size": vocabulary, "hidden_size": 256, "head_dim": 64, "intermediate_size": 1024} if vocabulary else {}
+    )
+    return make_model(tokenizer, **sizes), tokenizer
+
+
+def memory() -> Iterator[str]:
+    from fairl_steps.data.chat import Sequence
+    from fairl_steps.models.forward import batch_of, serve_log_probs, share_prefixes
+
+    model = tiny_model(150_000)[0].to(DEVICE, DTYPE)
+    share_prefixes(model, None)
+    serve_log_probs(model)
+    yield "Peak memory of a pair's forward and backward pass, with a vocabulary of 150,000"
+    for length in (1000, 2000, 4000, 8000):
+        prompt = torch.randint(150_000, [length * 3 // 4]).tolist()
+        pair = [Sequence.of(prompt, torch.randint(150_000, [length // 4]).tolist()) for _ in range(2)]
+        model.zero_grad()
+        meter = Meter()
+        model(**batch_of(pair, 0, DEVICE), fused_lm_head=True).log_probs.sum().backward()
+        yield f"  {length:>5,} tokens: {meter.peak() / 2**20:,.0f} MiB"
+
+
+def workflow() -> Iterator[str]:
+    for part in tiny_model():
+        part.save_pretrained("model")
+    write_jsonl(Path("rows.jsonl"), [{"prompt": f"say {n}", "chosen": "yes", "rejected": "no"} for n in range(32)])
+    Path("empty.smk").write_text("rule all:\n    input: []\n")
+
+    def config(stages: int) -> list[str]:
+        chain = {f"s{n}": {"method": "dpo", "data": "rows", "lora": True, "seed": n} for n in range(stages)}
+        chain = {
+            name: stage | {"from": f"s{(n - 1) // 2}" if n else "base"} for n, (name, stage) in enumerate(chain.items())
+        }
+        task = {"task": "exact_match", "data": "rows", "max_new_tokens": 2}
+        sections = {"model": "model", "data": {"rows": "rows.jsonl"}, "stages": chain, "evaluation": {"e": task}}
+        write_json(path := Path(f"run{stages}.json"), sections)
+        snakefile = Path(__file__).parents[1] / "Snakefile"
+        return ["-m", "snakemake", "all", "-c1", "--snakefile", str(snakefile), "--configfile", str(path)]
+
+    timed(*config(2))
+    pairs = [(timed(*config(2))[0], timed("-m", "snakemake", "-c1", "--snakefile", "empty.smk")[0]) for _ in range(5)]
+    idle, empty = map(median, zip(*pairs, strict=True))
+    yield f"A run with nothing to do: {idle:.2f} s, {idle / empty:.2f} times an empty Snakefile's {empty:.2f} s"
+    yield "A dry run of stages that are each merged and evaluated"
+    for stages in (20, 200, 2000):
+        yield f"  {stages:>5,} stages: {timed(*config(stages), '--dry-run')[0]:.1f} s"
+
+
+def preparation() -> Iterator[str]:
+    from fairl_steps.plan.build import build_plan
+    from fairl_steps.settings.load import load_config
+
+    rng, words = random.Random(0), [f"word{n}" for n in range(5000)]
+    Path("run.yaml").write_text("data: {rows: {path: rows.jsonl, validation: 0.05, deduplicate: true}}")
+    yield "Preparing rows of 60 words, with a validation split and removal of duplicates"
+    for count in (100_000, 1_000_000):
+        texts = ([" ".join(rng.choices(words, k=size)) for size in (20, 40)] for _ in range(count))
+        write_jsonl(Path("rows.jsonl"), ({"prompt": prompt, "completion": reply} for prompt, reply in texts))
+        spec = build_plan(*load_config([Path("run.yaml")])).job("prepare_rows").spec
+        Path("spec.json").write_text(spec.model_dump_json())
+        yield "  {:>9,} rows: {:.0f} s, {:.0f} MiB".format(count, *timed("-m", "fairl_steps.prepare", "spec.json"))

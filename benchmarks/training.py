@@ -1,0 +1,193 @@
+"""Optimizer steps beside stock TRL: LoRA of rank 16 on every linear layer, and the same rows in every step."""
+
+import gzip
+import json
+import math
+from pathlib import Path
+from statistics import fmean
+from typing import Any, ClassVar
+
+from benchmarks.meter import ON_GPU, WARM_UP, Meter
+from benchmarks.work import Choice, Work
+from fairl_steps.files import read_json, read_jsonl, write_jsonl
+
+LEARNING_RATE = 1e-5
+ROWS = Path("rows.jsonl")
+
+
+def said(role: str, text: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": text}]
+
+
+def as_text(row: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+    """Given turns, TRL would also train on the line break after a reply's end, which fairl does not."""
+    if row.keys() <= {"prompt", "text"}:
+        return row
+    prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, tokenize=False)
+    return {name: turns[0]["content"] for name, turns in row.items()} | {"prompt": prompt}
+
+
+class Training(Work):
+    peer_name = "TRL"
+    method: ClassVar[str]
+    trainer: ClassVar[str]
+    batch: ClassVar[int]
+    stage: ClassVar[Choice] = {}
+    arguments: ClassVar[Choice] = {}
+    compared: ClassVar[tuple[str, ...]] = ("loss", "grad_norm")
+    tolerance: ClassVar[float] = 0.1 if ON_GPU else 0.002
+
+    @property
+    def steps(self) -> int:
+        return WARM_UP + (1 if self.trial else 4 if ON_GPU else 2)
+
+    @property
+    def sequences(self) -> int:
+        """What TRL's batch size counts, in one step."""
+        return self.batch
+
+    def choices(self) -> dict[str, list[Choice]]:
+        sizes = [self.sequences // parts for parts in (1, 2, 4)]
+        peer = [{"per_device_train_batch_size": size, "activation_checkpointing": False} for size in sizes]
+        return {"fairl": [{}], "peer": [*peer, peer[0] | {"activation_checkpointing": True}]}
+
+    def fairl(self, meter: Meter, choice: Choice) -> Any:
+        stage = {"method": self.method, "data": "rows", "lora": True, "batch_size": self.batch, "max_steps": self.steps}
+        stage |= {"learning_rate": LEARNING_RATE, "schedule": "constant", "warmup": 0} | self.stage | choice
+        return read_jsonl(self.run_job(meter, "s", data={"rows": str(ROWS)}, stages={"s": stage}) / "metrics.jsonl")
+
+    def rows_in_order(self) -> list[Any]:
+        from fairl_steps.train.schedules import epoch_batch
+
+        rows = read_jsonl(ROWS)
+        return [rows[n] for step in range(len(rows) // self.batch) for n in epoch_batch(len(rows), self.batch, 0, step)]
+
+    def stock(self, choice: Choice, accumulation: int, **others: Any) -> Any:
+        import trl
+        from datasets import Dataset
+        from peft import LoraConfig
+        from transformers import set_seed
+
+        scorer = self.method == "reward"
+        model, tokenizer = self.load("AutoModelForSequenceClassification", num_labels=1) if scorer else self.load()
+        if scorer:
+            model.score.weight.data.zero_()
+        lora = LoraConfig(
+            r=16, lora_alpha=32, target_modules="all-linear", task_type="SEQ_CLS" if scorer else "CAUSAL_LM"
+        )
+        fixed = {"max_steps": self.steps, "learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "seed": 0}
+        fixed |= {"bf16": ON_GPU, "use_cpu": not ON_GPU, "logging_steps": 1, "report_to": [], "disable_tqdm": True}
+        arguments = getattr(trl, f"{self.trainer}Config")(
+            "output", gradient_accumulation_steps=accumulation, save_strategy="no", **fixed | self.arguments | choice
+        )
+        rows = Dataset.from_list([row if scorer else as_text(row, tokenizer) for row in self.rows_in_order()])
+        set_seed(0)
+        return getattr(trl, f"{self.trainer}Trainer")(
+            model, args=arguments, train_dataset=rows, processing_class=tokenizer, peft_config=lora, **others
+        )
+
+    def peer_trainer(self, choice: Choice) -> Any:
+        return self.stock(choice, self.sequences // choice["per_device_train_batch_size"])
+
+    def peer(self, meter: Meter, choice: Choice) -> Any:
+        with meter.timing_steps():
+            trainer = self.peer_trainer(choice)
+        trainer.train()
+        trainer.save_model()
+        return [line for line in trainer.state.log_history if "loss" in line]
+
+    def agreement(self, ours: Any, theirs: Any) -> tuple[bool, str]:
+        pairs = {name: [fmean(line[name] for line in side) for side in (ours, theirs)] for name in self.compared}
+        close = all(math.isclose(*pair, rel_tol=self.tolerance) for pair in pairs.values())
+        return close, "; ".join(f"{name} {a:.5g} and {b:.5g}" for name, (a, b) in pairs.items())
+
+
+class Dpo(Training):
+    title, method, trainer, batch = "DPO step", "dpo", "DPO", 32 if ON_GPU else 4
+    arguments: ClassVar[Choice] = {"train_sampling_strategy": "sequential", "max_length": 2048}
+
+    def prepare(self) -> None:
+        from fairl_steps.data.messages import from_transcript
+
+        rows = []
+        with gzip.open(self.data / "hh-rlhf" / "harmless-base-test.jsonl.gz") as file:
+            for pair in map(json.loads, file):
+                chosen, rejected = from_transcript(pair["chosen"]), from_transcript(pair["rejected"])
+                if chosen[:-1] == rejected[:-1] and all(turn["content"] for turn in chosen + rejected):
+                    rows.append({"prompt": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected[-1:]})
+        write_jsonl(ROWS, rows[: self.batch * self.steps])
+
+
+class Reward(Dpo):
+    title, method, trainer = "Reward-model step", "reward", "Reward"
+
+
+class Sft(Training):
+    """Every step takes all the rows, since packing would otherwise put other rows into a step than fairl does."""
+
+    title, peer_name, method, trainer, batch = "SFT step", "TRL with packing", "sft", "SFT", 128 if ON_GPU else 8
+    arguments: ClassVar[Choice] = {"packing": True}
+
+    def prepare(self) -> None:
+        rows = [
+            {
+                "prompt": said("user", f"{r['instruction']}\n\n{r['input']}".strip()),
+                "completion": said("assistant", r["output"]),
+            }
+            for r in read_json(self.data / "chat" / "alpaca.json")[: self.batch]
+        ]
+        write_jsonl(ROWS, rows)
+
+    def choices(self) -> dict[str, list[Choice]]:
+        lengths = (1024, 2048, 4096, 8192) if ON_GPU else (512, 1024, 2048)
+        peer = [{"max_length": n, "per_device_train_batch_size": 1, "activation_checkpointing": False} for n in lengths]
+        return {"fairl": [{}], "peer": [*peer, peer[-1] | {"activation_checkpointing": True}]}
+
+    def peer_trainer(self, choice: Choice) -> Any:
+        return self.stock(choice, accumulation=self.batch)  # A step ends with the last pack.
+
+
+class NothingShared(Sft):
+    """Texts of one length that differ from their first token on, so that there is neither sharing nor padding."""
+
+    title, peer_name, batch = "SFT step, nothing to share", "TRL", 32 if ON_GPU else 4
+    arguments: ClassVar[Choice] = {}
+    choices, peer_trainer = Training.choices, Training.peer_trainer
+
+    def prepare(self) -> None:
+        from transformers import AutoTokenizer
+
+        tokenizer, length = AutoTokenizer.from_pretrained(self.model), 1024 if ON_GPU else 192
+        ids = tokenizer.encode(" ".join(r["output"] for r in read_json(self.data / "chat" / "alpaca.json")[:400]))
+        pieces = {ids[start]: ids[start : start + length] for start in range(0, len(ids) - length, length)}
+        write_jsonl(ROWS, [{"text": tokenizer.decode(piece)} for piece in list(pieces.values())[: self.batch]])
+
+
+def characters(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+    """A reward that differs within every group, so that fairl can skip none."""
+    return [float(len(one if isinstance(one, str) else one[0]["content"])) for one in completions]
+
+
+class Grpo(Training):
+    """The two sides draw other samples, so they can agree only on what their samples are like."""
+
+    title, method, trainer, batch = "GRPO step, groups of 8", "grpo", "GRPO", 8 if ON_GPU else 2
+    new_tokens = 128 if ON_GPU else 48
+    stage: ClassVar[Choice] = {"rewards": [{"function": f"{__file__}:characters"}], "max_new_tokens": new_tokens}
+    arguments: ClassVar[Choice] = {"num_generations": 8, "max_completion_length": new_tokens, "shuffle_dataset": False}
+    compared, tolerance = ("completions/mean_length", "entropy"), 0.25
+
+    @property
+    def steps(self) -> int:
+        return WARM_UP + (2 if ON_GPU and not self.trial else 1)
+
+    @property
+    def sequences(self) -> int:
+        return 8 * self.batch
+
+    def prepare(self) -> None:
+        problems = read_jsonl(self.data / "gsm8k" / "train.jsonl")[: self.batch * self.steps]
+        write_jsonl(ROWS, [{"prompt": said("user", problem["question"])} for problem in problems])
+
+    def peer_trainer(self, choice: Choice) -> Any:
+        return self.stock(choice, self.sequences // choice["per_device_train_batch_size"], reward_funcs=characters)

@@ -1,0 +1,79 @@
+"""What every benchmark has: the same work for fairl and a peer, settings to search, and a check that they agree."""
+
+import sys
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+from unittest.mock import patch
+
+from benchmarks.meter import DEVICE, DTYPE, Meter
+
+Choice = dict[str, Any]
+
+
+@dataclass
+class Work:
+    """Each side imports its libraries only when it runs, so that a whole job pays for its own and no others."""
+
+    title: ClassVar[str]
+    peer_name: ClassVar[str]
+
+    model: str
+    data: Path
+    # Set while settings are searched, which may take less work.
+    trial: bool = False
+
+    def choices(self) -> dict[str, list[Choice]]:
+        """The settings to search, for `fairl` and for `peer`."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Write the input files into the working directory."""
+
+    def fairl(self, meter: Meter, choice: Choice) -> Any:
+        raise NotImplementedError
+
+    def peer(self, meter: Meter, choice: Choice) -> Any:
+        raise NotImplementedError
+
+    def agreement(self, ours: Any, theirs: Any) -> tuple[bool, str]:
+        raise NotImplementedError
+
+    def load(self, auto: str = "AutoModelForCausalLM", **options: Any) -> tuple[Any, Any]:
+        """The model and tokenizer as a script would load them."""
+        import transformers
+
+        model = getattr(transformers, auto).from_pretrained(self.model, dtype=DTYPE, use_kernels=False, **options)
+        return model.to(DEVICE), transformers.AutoTokenizer.from_pretrained(self.model)
+
+    def plan(self, **sections: Any) -> Any:
+        from fairl_steps.plan.build import build_plan
+        from fairl_steps.settings.config import Config
+        from fairl_steps.settings.load import Document
+
+        document = Document("the benchmark", {"model": self.model, "export": []} | sections)
+        return build_plan(document.validate(Config), document)
+
+    def run_job(self, meter: Meter, name: str, **sections: Any) -> Path:
+        """Run one of fairl's jobs as its worker would, with its data's preparation. Returns its artifact."""
+        from fairl_steps.jobs.startup import import_step
+        from fairl_steps.jobs.supervisor import run_here
+
+        plan = self.plan(**sections)
+        spec = plan.job(name).spec
+        if "transformers" not in sys.modules:
+            import_step(spec)
+        from fairl_steps.models import loading, serving
+
+        def timed_parts(*arguments: Any, original: Any = serving.in_parts) -> Any:
+            with meter.timing():
+                return original(*arguments)
+
+        for parent in spec.parents:
+            run_here(plan.jobs[parent].spec)
+        config = loading.load_config(spec.trained if spec.step == "train" else spec.model)
+        steps = meter.timing_steps() if spec.step == "train" else nullcontext()
+        with steps, patch.object(serving, "in_parts", timed_parts), meter.counting_operations(config):
+            run_here(spec)
+        return spec.store / spec.id

@@ -2,44 +2,52 @@ PYTHON ?= python3
 DATA ?= ../shared/data
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: run install test test-gpu kills lint docs lock bench
+.PHONY: run install develop test test-gpu kills lint docs lock bench
 
 run: install
-	$(BIN)/snakemake --cores all all --quiet rules host
+	$(BIN)/fairl run
 
-install: $(INSTALLED)
+# fairl alone; or also the optional packages and the tools that its tests need.
+install: .venv/.installed
+develop: .venv/.developing
 
-$(INSTALLED): requirements.lock pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements.lock
-	$(BIN)/pip install --quiet --no-deps --editable .
+
+.venv/.installed: requirements.lock pyproject.toml | $(BIN)/pip
+	$(INSTALL) .
 	touch $@
 
-test: install
+.venv/.developing: requirements.lock pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/.installed
+
+test: develop
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-gpu: install
+test-gpu: develop
 	$(BIN)/pytest -m gpu -rs tests/test_gpu.py
 
-kills: install
+kills: develop
 	$(BIN)/python tests/kills.py
 
-lint: install
+lint: develop
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/snakefmt --check Snakefile workflow
 
-# Needs Graphviz for the picture.
-docs: install
+# Regenerates the config reference, the schema, the table of first defaults, and the pictures whose results are here.
+docs: develop
 	$(BIN)/python -m fairl_steps.settings.reference
+	$(BIN)/python -m fairl_steps.plan.fingerprint
 	$(BIN)/python docs/draw.py
 
 # Records what .venv holds. torch's own CUDA packages are left to it, since they differ between its builds.
 lock:
 	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda|triton)' | sed -E 's/\+[a-z0-9.]+$$//' > requirements.lock
 
-bench: install
+bench: develop
 	$(BIN)/python -m benchmarks --data $(DATA) --model $(MODEL) $(ONLY)

@@ -1,6 +1,6 @@
 # Every rule comes from the config. docs/architecture.md explains how.
 
-from fairl_steps.plan.invocation import load_rules, plain_errors
+from fairl_steps.plan.invocation import load_rules
 
 plan = load_rules(workflow, config)
 
@@ -16,4 +16,4 @@ rule all:
 
 include: "workflow/rules/jobs.smk"
 include: "workflow/rules/aliases.smk"
-include: "workflow/rules/hooks.smk"
+include: "workflow/rules/results.smk"

@@ -1,4 +1,4 @@
-"""Time fairl beside its peers: `make bench`, or `python -m benchmarks dpo --model HuggingFaceTB/SmolLM2-1.7B-Instruct`."""
+"""Time fairl beside its peers: `make bench`, or `make bench ONLY=dpo MODEL=HuggingFaceTB/SmolLM2-1.7B-Instruct`."""
 
 import argparse
 import contextlib

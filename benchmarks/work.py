@@ -50,7 +50,7 @@ class Work:
     def plan(self, **sections: Any) -> Any:
         from fairl_steps.plan.build import build_plan
         from fairl_steps.settings.config import Config
-        from fairl_steps.settings.load import Document
+        from fairl_steps.settings.document import Document
 
         document = Document("the benchmark", {"model": self.model, "export": []} | sections)
         return build_plan(document.validate(Config), document)
@@ -72,7 +72,7 @@ class Work:
 
         for parent in spec.parents:
             run_here(plan.jobs[parent].spec)
-        config = loading.load_config(spec.trained if spec.step == "train" else spec.model)
+        config = loading.load_config(spec.models()[0])
         steps = meter.timing_steps() if spec.step == "train" else nullcontext()
         with steps, patch.object(serving, "in_parts", timed_parts), meter.counting_operations(config):
             run_here(spec)

@@ -1,10 +1,10 @@
-"""Draws the docs' pictures: the default run's DAG, and the RL recipes' curves if their results are here."""
+"""Draws the docs' pictures: the sweep recipe's report and the RL recipes' curves, if their results are here."""
 
-import subprocess
-import sys
+import shutil
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+from playwright.sync_api import sync_playwright
 
 from fairl_steps.files import read_jsonl
 
@@ -12,11 +12,13 @@ DOCS = Path(__file__).parent
 CURVES = {"GRPO": "smollm2-grpo/stages/rl", "GSPO": "smollm2-gspo/stages/rl", "PPO": "smollm2-ppo/stages/ppo"}
 
 
-def draw_dag() -> None:
-    graph = subprocess.run([sys.executable, "-m", "snakemake", "--dag"], capture_output=True, check=True).stdout
-    # Finished jobs are dashed, and most edges repeat what others imply.
-    reduced = subprocess.run(["tred"], input=graph.replace(b",dashed", b""), capture_output=True, check=True).stdout
-    subprocess.run(["dot", "-Grankdir=LR", "-Tsvg", "-o", DOCS / "dag.svg"], input=reduced, check=True)
+def photograph(report: Path) -> None:
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1280, "height": 1400})
+        page.goto(report.absolute().as_uri())
+        page.wait_for_selector(".main-svg")
+        page.screenshot(path=DOCS / "report.png")
 
 
 def draw_curves(results: Path) -> None:
@@ -36,6 +38,7 @@ def draw_curves(results: Path) -> None:
 
 
 if __name__ == "__main__":
-    draw_dag()
+    if (report := Path("results/smollm2-sweep/report.html")).exists():
+        photograph(report)
     if all(Path("results", folder).exists() for folder in CURVES.values()):
         draw_curves(Path("results"))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -73,6 +74,18 @@ def files_under(folder: Path) -> list[Path]:
     """Every file below `folder`, in a fixed order and without hidden ones."""
     found = (path for path in folder.rglob("*") if path.is_file())
     return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Copy a folder. Weights are linked if they can be, to take no room. Other files are not: people edit those."""
+    for file in files_under(source):
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.unlink(missing_ok=True)
+        try:
+            (os.link if file.suffix == ".safetensors" else shutil.copyfile)(file.resolve(), copy)
+        except OSError:
+            shutil.copyfile(file, copy)
 
 
 def flush_to_disk(folder: Path, missing_ok: bool = False) -> None:

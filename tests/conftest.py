@@ -1,10 +1,12 @@
 import os
+import threading
 
 # Tiny models gain nothing from threads, and a fixed number keeps results the same in every process.
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 
 import pytest
+from chat_api import Api
 from hypothesis import HealthCheck, settings
 from project import Project
 from tiny import save_model
@@ -26,3 +28,12 @@ def project(tmp_path, monkeypatch, model):
     folder.mkdir()
     monkeypatch.chdir(folder)
     return Project(folder, model)
+
+
+@pytest.fixture
+def api(monkeypatch):
+    monkeypatch.setenv("THE_KEY", "sk-hush")
+    with Api() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()

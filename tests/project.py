@@ -1,6 +1,7 @@
 """A user's working directory, with ways to run its pipeline: through Snakemake, or quickly in this process."""
 
 import csv
+import io
 import json
 import os
 import random
@@ -9,12 +10,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
 
+from fairl_steps.cli.main import main
 from fairl_steps.files import read_json, read_jsonl, write_jsonl
 from fairl_steps.jobs.supervisor import run_here
 from fairl_steps.plan.build import build_plan
@@ -25,6 +28,7 @@ from fairl_steps.settings.load import load_config
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 needs_real_data = pytest.mark.skipif(not SHARED.exists(), reason="the real datasets are not beside this checkout")
+CLOSING = {"all", "report"}
 WORDS = ["the", "cat", "dog", "sat", "good", "bad", "yes", "no", "hello"]
 
 
@@ -102,25 +106,27 @@ class Project:
     def plan(self, forced=()):
         return build_plan(*load_config([Path("run.yaml")]), forced=set(forced))
 
-    def run(self, forced=(), until=None, **sections):
+    def run(self, forced=(), until=None, report=False, **sections):
         """Run what is pending in this process, and return the names of those jobs."""
         plan = self.set(**sections).plan(forced)
         pending, ran = schedule(plan, set(forced)), []
-        needed = {artifact for artifact in pending if plan.jobs[artifact].wanted}
-        for artifact in reversed(plan.jobs):
-            needed |= pending & set(plan.jobs[artifact].needs) if artifact in needed else set()
-        for artifact, job in plan.jobs.items():
-            if artifact in needed and until not in ran:
-                run_here(job.spec)
-                pending.remove(artifact)
-                ran.append(job.spec.name)
-        update_links(plan, pending)
+        needed = plan.needed(pending)
+        try:
+            for artifact, job in plan.jobs.items():
+                skipped = job.provisional or (job.spec.step in ("report", "gate") and not report)
+                if artifact in needed and until not in ran and not skipped:
+                    run_here(job.spec)
+                    pending.remove(artifact)
+                    ran.append(job.spec.name)
+        finally:
+            update_links(plan, pending)
+        if until is None and any(job.provisional for job in plan.jobs.values()):
+            ran += self.run(report=report)
         return ran
 
     def trainer(self, name, **sections):
         """A stage's trainer, before its first step. Whatever the stage needs is run first."""
         from fairl_steps.train.journal import Averages, Journal
-        from fairl_steps.train.methods import TRAINERS
         from fairl_steps.train.setup import Setup
 
         plan = self.set(**sections).plan()
@@ -128,7 +134,8 @@ class Project:
         for job in list(plan.jobs.values())[: list(plan.jobs).index(spec.id)]:
             run_here(job.spec)
         spec.work.mkdir(parents=True, exist_ok=True)
-        trainer = TRAINERS[spec.settings.method].create(Setup(spec))
+        setup = Setup(spec)
+        trainer = setup.method.create(setup)
         trainer.averages, trainer.journal = Averages(), Journal(spec.work)
         trainer.current_gradient_accumulation_steps = 1
         return trainer
@@ -143,6 +150,19 @@ class Project:
     def fairl(self, *arguments, fails=False):
         return self.call([sys.executable, "-m", "fairl_steps.cli.main", *arguments], fails)
 
+    def cli(self, *arguments, fails=False, typed=""):
+        """One of `fairl`'s commands on run.yaml, in this process."""
+        output, words = io.StringIO(), ["fairl", *arguments]
+        words += ["run.yaml"] * (arguments[0] not in ("import", "init"))
+        with patch.multiple(sys, argv=words, stdin=io.StringIO(typed), stdout=output, stderr=output):
+            try:
+                main()
+            except SystemExit as ending:
+                assert fails, f"{output.getvalue()}{ending.code}"
+                return f"{output.getvalue()}{ending.code}"
+        assert not fails, output.getvalue()
+        return output.getvalue()
+
     def call(self, command, fails=False, **environment):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 900}
         done = subprocess.run(command, cwd=self.folder, env=os.environ | environment, **options)
@@ -150,7 +170,7 @@ class Project:
         return done.stdout
 
     def would_run(self, *arguments):
-        return set(re.findall(r"^(?:local)?rule (\S+):", self.snakemake("-n", *arguments), re.MULTILINE)) - {"all"}
+        return set(re.findall(r"^(?:local)?rule (\S+):", self.snakemake("-n", *arguments), re.MULTILINE)) - CLOSING
 
     def step_command(self, name):
         """The command that runs one job by hand."""

@@ -1,12 +1,25 @@
-"""The configs and links in the docs work."""
+"""The configs, commands, code and links in the docs work."""
 
 import re
+import shlex
+import subprocess
+import sys
 
 import pytest
 from project import ROOT
+from snakemake.cli import parse_args
+
+from fairl_steps.cli import fai_rl, running
+from fairl_steps.cli.main import parser
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CONFIGS = [block for page in PAGES for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
+TEXT = "".join(page.read_text() for page in PAGES)
+LINES = [line for block in re.findall(r"```bash\n(.*?)```", TEXT, re.DOTALL) for line in block.splitlines()]
+WRITTEN = [part.strip() for line in LINES for part in line.split("#")] + re.findall(
+    r"`([^`\n]+ [^`\n]+ [^`\n]+)`", TEXT
+)
+COMMANDS = sorted({text for text in WRITTEN if re.match(r"(fairl|fai-rl-\w+|snakemake|make) [^<]*$", text)})
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=range(len(CONFIGS)))
@@ -14,6 +27,32 @@ def test_a_config_can_be_planned(project, config):
     (project.folder / "config").symlink_to(ROOT / "config")
     project.write("run.yaml", f"model: {project.config['model']}\n" + re.sub(r"(?m)^model: .*", "", config))
     assert project.plan().jobs
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_is_one_that_its_program_takes(command, monkeypatch):
+    program, *words = shlex.split(command)
+    monkeypatch.setattr(sys, "argv", [program, *words])
+    if program == "make":
+        assert subprocess.run(["make", "--dry-run", *words], cwd=ROOT, capture_output=True, check=False).returncode == 0
+    elif program.startswith("fai-rl-"):
+        assert fai_rl._arguments(program).recipe
+    else:
+        arguments, others = parser().parse_known_args() if program == "fairl" else (None, words)
+        assert not others or program == "snakemake" or arguments.command is running.run
+        monkeypatch.chdir(ROOT)
+        assert set(parse_args([word for word in others if word != "my.yaml" or program == "snakemake"])[1].targets) <= {
+            "all",
+            "dpo",
+            "quiz",
+            "quiz_dpo",
+        }
+
+
+def test_the_guide_quotes_the_code():
+    source = {line.strip() for path in (ROOT / "fairl_steps").rglob("*.py") for line in path.read_text().splitlines()}
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL)
+    assert blocks and {line.strip() for block in blocks for line in block.splitlines()} <= source
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -16,7 +16,6 @@ from tiny import save_model
 from fairl_steps.errors import UserError
 from fairl_steps.plan import fingerprint
 from fairl_steps.settings import methods
-from fairl_steps.settings.reference import sections
 
 LORA = {"lora": {"r": 4}}
 CHAIN = {"sft": stage("sft", **LORA), "dpo": stage("dpo", **LORA, **{"from": "sft"})}
@@ -61,13 +60,7 @@ def test_golden_fingerprints(project):
 
 
 def test_every_tracked_key_has_its_first_default_on_record():
-    concrete = [model for model in sections() if model.__name__ in fingerprint.first_defaults()]
-    assert set(methods.METHODS) <= set(concrete)
-    for model in concrete:
-        optional = {name for name in fingerprint.tracked_keys(model) if not model.model_fields[name].is_required()}
-        assert optional <= fingerprint.first_defaults()[model.__name__].keys(), (
-            f"add {model.__name__}'s to first_defaults.json"
-        )
+    assert fingerprint.with_new_keys() == fingerprint.first_defaults(), "run `make docs`"
 
 
 def test_a_new_key_changes_nothing_until_it_is_used(monkeypatch):

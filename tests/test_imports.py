@@ -1,6 +1,8 @@
 """Imports point one way."""
 
 import re
+import subprocess
+import sys
 
 from project import ROOT
 
@@ -9,13 +11,14 @@ SHARED = BASICS | {"jobs", "data", "models", "rewards"}
 ALLOWED = {
     "settings": BASICS,
     "jobs": BASICS,
-    "report": BASICS,
+    "report": BASICS | {"jobs", "data"},
+    "fai_rl": BASICS | {"jobs", "data", "rewards"},
     "plan": BASICS | {"jobs", "report"},
     "data": BASICS | {"jobs"},
     "models": BASICS | {"jobs", "data"},
     "rewards": SHARED,
     "preflight": SHARED | {"train"},
-    "cli": SHARED | {"plan", "report"},
+    "cli": SHARED | {"plan", "report", "fai_rl"},
 }
 
 
@@ -24,3 +27,11 @@ def test_no_package_imports_one_above_it():
         package = path.parent.name
         imported = set(re.findall(r"(?:from|import) fairl_steps\.(\w+)", path.read_text()))
         assert imported <= ALLOWED.get(package, SHARED) | {package}, path
+
+
+def test_planning_imports_nothing_heavy():
+    code = "import sys, fairl_steps.plan.invocation, fairl_steps.cli.main; print(*sys.modules)"
+    loaded = set(
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    )
+    assert not loaded & {"torch", "transformers", "scipy", "plotly", "pyarrow", "pandas"}

@@ -36,7 +36,7 @@ def local(project, path):
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_recipe(project, recipe, monkeypatch):
-    config, _ = load_config([recipe])
+    config, document = load_config([recipe])
     data = {
         name: {
             "path": local(project, d.path),
@@ -45,6 +45,8 @@ def test_recipe(project, recipe, monkeypatch):
             "validation": d.validation and 3,
             "limit": 12,
         }
+        if d.path
+        else {"responses": {"rewards": [{"function": "rewards.py:varied"}], "min_reward": None}}
         for name, d in config.data.items()
     }
     sources = {name: task.path for name, task in config.evaluation.items() if getattr(task, "data", None) is None}
@@ -59,8 +61,10 @@ def test_recipe(project, recipe, monkeypatch):
     )
     assert project.would_run("--profile", str(ROOT / "profiles" / "slurm")) >= {*config.stages, "preflight"}
 
+    variants = {variant: name for name, own in document.sweeps.items() for variant in own}
+    written = {variants.get(name, name) for name in config.stages}
     short = {"max_new_tokens": 4, "backend": "builtin"}
-    stages = {name: {"max_steps": 2, "epochs": 1, "batch_size": 2, "eval_steps": None} for name in config.stages}
+    stages = {name: {"max_steps": 2, "epochs": 1, "batch_size": 2, "eval_steps": None} for name in written}
     stages |= {
         name: stages[name] | short | {"resources": {"rollout_gpus": 0}}
         for name, s in config.stages.items()
@@ -76,7 +80,5 @@ def test_recipe(project, recipe, monkeypatch):
         project.run(stages=stages, evaluation=tasks, inference=dict.fromkeys(config.inference, short))
         server.shutdown()
     for name in config.stages:
-        assert (
-            project.read(f"stages/{name}/metrics.jsonl")[-1]["step"] == 2
-            and project.path(f"models/{name}/config.json").exists()
-        )
+        assert project.read(f"stages/{name}/metrics.jsonl")[-1]["step"] == 2
+    assert all(project.path(f"models/{name}/config.json").exists() for name in config.exported)

@@ -92,7 +92,7 @@ def test_double_bos(template):
     ]
     everywhere += [
         chat.scored(row, DATA, "yes"),
-        demonstration({"text": "<s>hi"}, DATA, chat, Encoding("", 99))[0].sequences[0].ids,
+        demonstration({"text": "<s>hi"}, DATA, chat, Encoding(99))[0].sequences[0].ids,
     ]
     assert [(ids[0], ids.count(0)) for ids in everywhere] == [(0, 1)] * 5
 
@@ -132,7 +132,7 @@ def test_answer_truncated(project):
 
 def test_long_raw_text_is_split_and_loses_no_token():
     chat, text = Chat(make_tokenizer(add_bos=True)), "the cat sat " * 9
-    examples = demonstration({"text": text}, DATA, chat, Encoding("", 8))
+    examples = demonstration({"text": text}, DATA, chat, Encoding(8))
     assert trained(chat, [example.sequences[0] for example in examples]) == text + "<|im_end|>"
     assert max(len(example.sequences[0].ids) for example in examples) == 8
 

@@ -138,9 +138,7 @@ def test_no_gpu_goes_to_two_jobs(tmp_path, monkeypatch):
 
 
 def test_check_reports_without_training(project):
-    output = project.set(stages=CHAIN | {"late": stage("sft", batch_size=64, max_steps=None)}).fairl(
-        "check", "run.yaml"
-    )
+    output = project.set(stages=CHAIN | {"late": stage("sft", batch_size=64, max_steps=None)}).cli("check")
     assert "dpo: kept 12 of 12 rows" in output and "4 steps of 5" in output and "GiB per GPU" in output
     assert "warning: `batch_size` is 64, but there are only 12 rows" in output
     assert [path.name[:4] for path in Path("results/store").glob("[a-z]*")] == ["data"]
@@ -148,7 +146,7 @@ def test_check_reports_without_training(project):
 
 def test_show_marks_the_trained_tokens(project):
     project.write("rows.jsonl", [{"prompt": "ping\x1b[2J", "chosen": "pong", "rejected": "no"}])
-    output = project.set(stages=CHAIN).fairl("show", "dpo", "run.yaml")
+    output = project.set(stages=CHAIN).cli("show", "dpo")
     assert (
         "user\nping\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦pong<|im_end|>⟧" in output and "⟦no<|im_end|>⟧" in output
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from fairl_steps.data.messages import Message, as_turns, before_reply, says_nothing
+from fairl_steps.data.messages import Message, as_turns, before_reply, conversation, says_nothing
 from fairl_steps.data.stored import RAW
 from fairl_steps.data.values import Dropped, Row
 from fairl_steps.errors import UserError, brief
@@ -117,9 +117,7 @@ class Chat:
 
     def opening(self, row: Row, data: Data, reply: str | list[Message] | None = None) -> list[Message]:
         """A row's messages with its system prompt, followed by `reply`. Text that would forge a turn is caught here."""
-        messages = (row.get("messages") or as_turns(row["prompt"], "user")) + as_turns(reply or [], "assistant")
-        if row.get("system") and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": row["system"]}, *messages]
+        messages = conversation(row) + as_turns(reply or [], "assistant")
         if data.special_tokens != "allow" and (found := self.special.search(repr([messages, row.get("tools")]))):
             if data.special_tokens == "drop":
                 raise Dropped("holds a special token")

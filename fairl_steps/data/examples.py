@@ -39,17 +39,20 @@ class Example:
 class Encoding:
     """The settings that decide a stage's tokens."""
 
-    kind: str
     max_length: int
     overlong: str = "drop"
 
 
-def _needs(row: Row, what: str) -> UserError:
+# Each method's trainer names one.
+Encoder = Callable[[Row, Data, Chat, Encoding], list[Example]]
+
+
+def lacks(row: Row, what: str) -> UserError:
     have = ", ".join(name for name, value in own_columns(row).items() if value is not None)
     return UserError(f"this stage needs {what}, but the row has only {have}. Map them with `columns`.")
 
 
-def _fitted(sequences: list[Sequence], chat: Chat, encoding: Encoding) -> list[Sequence]:
+def fitted(sequences: list[Sequence], chat: Chat, encoding: Encoding) -> list[Sequence]:
     """Sequences within the limit. A reply that is cut gets no end token, or the model would learn to stop early."""
     limit = encoding.max_length
     if all(len(sequence.ids) <= limit for sequence in sequences):
@@ -65,7 +68,7 @@ def _fitted(sequences: list[Sequence], chat: Chat, encoding: Encoding) -> list[S
 
 def demonstration(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Example]:
     label = "" if data.completion or data.columns.get("completion") == "label" else str(row.get("label")).lower()
-    if label == "false":
+    if label in ("false", "bad"):
         raise Dropped("labelled as a bad reply")
     if label == "0" and not row.get("text"):
         chat.notes["trained on although their label is 0; a label of false would drop them"] += 1
@@ -82,17 +85,17 @@ def demonstration(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[
         if role is None and "answer" in row:
             raise Dropped("empty answer")
         if role is None or (role == "answer" and not isinstance(row[role], str)):
-            raise _needs(row, "`prompt` and `completion`, or `messages`, or `text`")
+            raise lacks(row, "`prompt` and `completion`, or `messages`, or `text`")
         if says_nothing(reply := row[role]):
             raise Dropped(f"empty {role}")
         if role != "completion":
             chat.notes[f"trained on `{role}`, for want of a completion"] += 1
-    return [Example(_fitted(chat.sequences(row, data, reply), chat, encoding))]
+    return [Example(fitted(chat.sequences(row, data, reply), chat, encoding))]
 
 
 def _sides(row: Row) -> list[Any]:
     if not row.get("chosen"):
-        raise _needs(row, "`chosen` and `rejected`")
+        raise lacks(row, "`chosen` and `rejected`")
     return [row["chosen"], row["rejected"]]
 
 
@@ -100,7 +103,7 @@ def preference(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Exa
     sides = [chat.sequences(row, data, reply) for reply in _sides(row)]
     if any(len(side) > 1 for side in sides):
         raise Dropped("a reply has several turns, and the template rewrites the earlier ones")
-    pair = _fitted([side[0] for side in sides], chat, encoding)
+    pair = fitted([side[0] for side in sides], chat, encoding)
     if len(pair) < 2 or pair[0].ids == pair[1].ids:
         raise Dropped("the sides do not differ within max_length")
     return [Example(pair)]
@@ -110,22 +113,14 @@ def comparison(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Exa
     chosen, rejected = (chat.scored(row, data, reply) for reply in _sides(row))
     if chosen == rejected:
         raise Dropped("the sides have the same tokens")
-    return [Example(_fitted([Sequence.of(ids[:-1], ids[-1:]) for ids in (chosen, rejected)], chat, encoding))]
+    return [Example(fitted([Sequence.of(ids[:-1], ids[-1:]) for ids in (chosen, rejected)], chat, encoding))]
 
 
 def prompt(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Example]:
     if not (row.get("prompt") or row.get("messages")):
-        raise _needs(row, "a `prompt` or `messages`")
+        raise lacks(row, "a `prompt` or `messages`")
     ids = chat.prompt(row, data)
     if len(ids) > encoding.max_length:
         raise Dropped("the prompt and max_new_tokens are longer than max_length")
     extra = {"row": own_columns(row), "origin": row[ORIGIN], "chat": data.chat and not row.get(RAW)}
     return [Example([Sequence.of(ids, [])], extra)]
-
-
-ENCODERS: dict[str, Callable[[Row, Data, Chat, Encoding], list[Example]]] = {
-    "demonstration": demonstration,
-    "preference": preference,
-    "comparison": comparison,
-    "prompt": prompt,
-}

@@ -94,6 +94,14 @@ def as_turns(value: str | list[Message], role: str) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else value
 
 
+def conversation(row: dict[str, Any]) -> list[Message]:
+    """A row's messages, with its system prompt."""
+    messages = row.get("messages") or as_turns(row["prompt"], "user")
+    if row.get("system") and messages[0]["role"] != "system":
+        return [{"role": "system", "content": row["system"]}, *messages]
+    return messages
+
+
 def before_reply(messages: list[Message]) -> list[Message]:
     """A chat without its closing reply, if it has one."""
     return messages[:-1] if messages[-1]["role"] == "assistant" else messages

@@ -5,6 +5,7 @@ from pathlib import Path
 from string import ascii_uppercase
 
 from fairl_steps.data.chat import Chat
+from fairl_steps.data.messages import Message
 from fairl_steps.data.values import Dropped, Row
 from fairl_steps.errors import UserError
 from fairl_steps.files import read_jsonl
@@ -42,28 +43,34 @@ def _asked(question: Row, settings: MultipleChoice) -> str:
     return "\n".join([question["question"].strip(), *listed, "Answer:"])
 
 
+def put_question(question: Row, examples: list[Row], settings: MultipleChoice) -> str | list[Message]:
+    """The prompt: a text or, with `chat`, messages."""
+    subject = question["subject"].replace("_", " ")
+    heading = {
+        "letters": f"The following are multiple choice questions (with answers) about {subject}.\n\n",
+        "cloze": f"The following are questions about {subject}.\n",
+        "generative": f"Answer each multiple choice question about {subject} with the right choice's letter.\n\n",
+    }[settings.protocol]
+    solved = [(_asked(example, settings), options(example, settings)[example["answer"]]) for example in examples]
+    if not settings.chat:
+        return heading + "".join(f"{asked} {answer}\n\n" for asked, answer in solved) + _asked(question, settings)
+    texts = [text for pair in solved for text in pair] + [_asked(question, settings)]
+    texts[0] = heading + texts[0]  # Not every template takes a system turn.
+    return [{"role": "assistant" if n % 2 else "user", "content": text} for n, text in enumerate(texts)]
+
+
 def encode_question(
     question: Row, examples: list[Row], settings: MultipleChoice, chat: Chat
 ) -> tuple[list[int], list[list[int]]]:
     """The prompt's tokens, and those of each option."""
-    subject = question["subject"].replace("_", " ")
-    heading = f"The following are multiple choice questions (with answers) about {subject}.\n\n"
-    if settings.protocol == "cloze":
-        heading = f"The following are questions about {subject}.\n"
-    solved = [(_asked(example, settings), options(example, settings)[example["answer"]]) for example in examples]
-    if not settings.chat:
-        text = heading + "".join(f"{asked} {answer}\n\n" for asked, answer in solved) + _asked(question, settings)
-        return chat.encode_plain(text), [
-            chat.continuation(text, f" {option}") for option in options(question, settings)
-        ]
+    prompt, choices = put_question(question, examples, settings), options(question, settings)
+    if isinstance(prompt, str):
+        return chat.encode_plain(prompt), [chat.continuation(prompt, f" {option}") for option in choices]
     if not chat.tokenizer.chat_template:
         raise UserError("`chat` is true, but the model has no chat template. Remove it, or set `chat_template`.")
-    texts = [text for pair in solved for text in pair] + [_asked(question, settings)]
-    messages = [{"role": "assistant" if n % 2 else "user", "content": text} for n, text in enumerate(texts)]
-    messages[0]["content"] = heading + messages[0]["content"]  # Not every template takes a system turn.
     try:
-        text = chat.ask(messages, None)
+        text = chat.ask(prompt, None)
     except Dropped as error:
         raise UserError(str(error)) from None
     # A reply begins with no space before it.
-    return chat.encode(text), [chat.continuation(text, option) for option in options(question, settings)]
+    return chat.encode(text), [chat.continuation(text, option) for option in choices]

@@ -19,9 +19,9 @@ def cell(value: Any) -> Any:
     return f"'{value}" if risky else value
 
 
-def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+def write_csv(path: Path, rows: list[dict[str, Any]], encoding: str = "utf-8-sig") -> None:
     names = list(dict.fromkeys(name for row in rows for name in row))
-    with atomic(path, encoding="utf-8-sig") as file:
+    with atomic(path, encoding) as file:
         # Every cell is quoted, or a spreadsheet that splits at semicolons would find a formula inside one.
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)
         writer.writerow(map(cell, names))

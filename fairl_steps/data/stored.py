@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from fairl_steps.data.values import Row
 from fairl_steps.settings.specs import DataRef
-from fairl_steps.settings.tasks import Generative, Inference
+from fairl_steps.settings.tasks import Inference, OnRows
 
 # Columns that preparation adds: the row's position and origin, and whether it is text that no chat template may wrap.
 INDEX, ORIGIN, RAW = "_index", "_origin", "_raw"
@@ -79,7 +79,7 @@ def read_split(folder: Path, split: str) -> Iterator[Row]:
     return (row for batch in pq.ParquetFile(folder / f"{split}.parquet").iter_batches(256) for row in decode(batch))
 
 
-def task_rows(store: Path, data: DataRef, task: Generative) -> list[Row]:
+def task_rows(store: Path, data: DataRef, task: OnRows) -> list[Row]:
     """The rows that an inference job or an evaluation answers."""
     held_out = data.settings.validation and not isinstance(task, Inference)
     return list(islice(read_split(store / data.id, task.split or ("validation" if held_out else "all")), task.limit))

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from fairl_steps.data.chat import Chat
-from fairl_steps.data.examples import ENCODERS, Encoding, Example
+from fairl_steps.data.examples import Encoder, Encoding, Example, demonstration
 from fairl_steps.data.stored import ORIGIN, read_split
 from fairl_steps.data.values import Dropped, Tally
 from fairl_steps.errors import UserError
@@ -62,7 +62,7 @@ class StageData:
         return int(max(report["tokens"]["max"] for report in self.report["data"].values()))
 
 
-def _write(folder: Path, rows_folder: Path, data: DataRef, chat: Chat, encoding: Encoding) -> None:
+def _write(folder: Path, rows_folder: Path, data: DataRef, chat: Chat, encode: Encoder, encoding: Encoding) -> None:
     tally = Tally()
     lengths: list[int] = []
     chat.notes = tally.notes
@@ -72,7 +72,7 @@ def _write(folder: Path, rows_folder: Path, data: DataRef, chat: Chat, encoding:
         for row in read_split(rows_folder, split):
             tally.rows_read += 1
             try:
-                made = ENCODERS[encoding.kind](row, data.settings, chat, encoding)
+                made = encode(row, data.settings, chat, encoding)
             except Dropped as reason:
                 tally.drop(str(reason), row[ORIGIN])
                 continue
@@ -94,13 +94,14 @@ def _write(folder: Path, rows_folder: Path, data: DataRef, chat: Chat, encoding:
     write_json(folder / "rows.json", tally.report() | {"tokens": tokens})
 
 
-def _tokenized(spec: TrainSpec, data: DataRef, chat: Chat, encoding: Encoding) -> Path:
+def _tokenized(spec: TrainSpec, data: DataRef, chat: Chat, encode: Encoder, encoding: Encoding) -> Path:
     model = spec.trained
     decisive = [
         data.id,
+        f"{encode.__module__}.{encode.__name__}",
         asdict(encoding),
         model.root.content,
-        model.root.chat_template,
+        model.root.template,
         model.added_tokens,
         spec.version,
     ]
@@ -110,23 +111,23 @@ def _tokenized(spec: TrainSpec, data: DataRef, chat: Chat, encoding: Encoding) -
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
-            _write(partial, spec.store / data.id, data, chat, encoding)
+            _write(partial, spec.store / data.id, data, chat, encode, encoding)
             partial.rename(folder)
     return folder
 
 
-def load_stage_data(spec: TrainSpec, chat: Chat) -> StageData:
+def load_stage_data(spec: TrainSpec, chat: Chat, encode: Encoder) -> StageData:
     stage = spec.settings
     room = stage.max_length - (stage.max_new_tokens if isinstance(stage, Rl) else 0)
-    encoding = Encoding(stage.examples, room, getattr(stage, "overlong", "drop"))
-    folders = [_tokenized(spec, spec.data[mix.name], chat, encoding) for mix in stage.data]
+    encoding = Encoding(room, getattr(stage, "overlong", "drop"))
+    folders = [_tokenized(spec, spec.data[mix.name], chat, encode, encoding) for mix in stage.data]
     reports = {mix.name: read_json(folder / "rows.json") for mix, folder in zip(stage.data, folders, strict=True)}
     train = Examples([folder / "train.arrow" for folder in folders], [mix.weight for mix in stage.data], spec.seed)
     validation = Examples([folder / "validation.arrow" for folder in folders], [1] * len(folders), spec.seed)
     tables, supervised = list(train.tables), None
     if isinstance(stage, Rl) and stage.sft_data:
         folder = _tokenized(
-            spec, spec.data[stage.sft_data], chat, Encoding("demonstration", stage.max_length, "truncate")
+            spec, spec.data[stage.sft_data], chat, demonstration, Encoding(stage.max_length, "truncate")
         )
         reports[f"{stage.sft_data} (sft_data)"] = read_json(folder / "rows.json")
         supervised = Examples([folder / "train.arrow"], [1], spec.seed)

@@ -3,19 +3,18 @@
 from statistics import fmean
 
 from fairl_steps.data.stored import INDEX, input_columns
-from fairl_steps.data.values import Row
-from fairl_steps.evaluate.statistics import accuracy
-from fairl_steps.models import serving
+from fairl_steps.evaluate.statistics import Scored, accuracy
+from fairl_steps.models.responding import respond
 from fairl_steps.rewards.graders import grader_for, reference_answer
 from fairl_steps.settings.specs import TaskSpec
-from fairl_steps.settings.tasks import ExactMatchTask, Gsm8k
+from fairl_steps.settings.tasks import Generative
 
 
-def evaluate(spec: TaskSpec, settings: ExactMatchTask | Gsm8k) -> tuple[Row, list[Row]]:
+def evaluate(spec: TaskSpec, settings: Generative) -> Scored:
     grader = grader_for(settings)
     assert grader
     samples, scores = [], []
-    for row, responses in serving.respond(spec, settings):
+    for row, responses in respond(spec, settings):
         answer = reference_answer(row)
         marks = [grader.grade(response["response"], answer) for response in responses]
         scores.append(fmean(correct for _, correct in marks))
@@ -27,4 +26,4 @@ def evaluate(spec: TaskSpec, settings: ExactMatchTask | Gsm8k) -> tuple[Row, lis
         "unparsed": sum(sample["prediction"] is None for sample in samples),
         "cut_off": sum(sample["finish_reason"] == "length" for sample in samples),
     }
-    return accuracy(scores) | counts, samples
+    return Scored(accuracy(scores) | counts, samples, scores)

@@ -1,50 +1,37 @@
-"""MMLU and questions like it: the model's answer is the option that it finds likeliest."""
+"""MMLU and questions like it: the model's answer is the option that it finds likeliest, or one that it writes."""
 
 from collections import defaultdict
 from statistics import fmean
 from string import ascii_uppercase
-from typing import Any
-
-import torch
 
 from fairl_steps.data.chat import Sequence
-from fairl_steps.data.questions import encode_question, load_questions, options
+from fairl_steps.data.questions import encode_question, load_questions, options, put_question
 from fairl_steps.data.values import Row
-from fairl_steps.errors import UserError
 from fairl_steps.evaluate.mmlu_categories import CATEGORY
-from fairl_steps.evaluate.statistics import accuracy
-from fairl_steps.models import hardware, serving
-from fairl_steps.models.forward import batch_of, is_shared, serve_log_probs
-from fairl_steps.models.loading import context_length, load_chat
-from fairl_steps.models.tree import cut
+from fairl_steps.evaluate.statistics import Scored, accuracy
+from fairl_steps.models import endpoint, serving
+from fairl_steps.models.likelihood import log_likelihoods
+from fairl_steps.models.loading import context_length, load_chat, load_config
+from fairl_steps.models.responding import generate
+from fairl_steps.models.sampling import Request
 from fairl_steps.progress import warn
-from fairl_steps.settings.specs import TaskSpec
+from fairl_steps.rewards.letters import chosen_letter
+from fairl_steps.settings.generation import Sampling
+from fairl_steps.settings.specs import EndpointRef, TaskSpec
 from fairl_steps.settings.tasks import MultipleChoice
 
 QUESTIONS_PER_PART = 128
+Examples = dict[str, list[Row]]
 
 
-@torch.no_grad()
-def log_likelihoods(model: Any, groups: list[list[Sequence]], budget: int) -> list[list[float]]:
-    """For each sequence, the log-probability of its trained tokens."""
-    results: list[list[float]] = [[] for _ in groups]
-    # Options of one token, such as letters, are all read from one pass over their question.
-    items = [[sequence.ids[:-1] for sequence in group] for group in groups]
-    items = [item[:1] if is_shared(model) and item.count(item[0]) == len(item) else item for item in items]
-    for batch in cut(items, budget, shared=is_shared(model)):
-        inputs = batch_of([sequence for index in batch for sequence in groups[index]], 0, model.device)
-        sums = model(**inputs, fused_lm_head=True).log_probs.sum(1)
-        if not sums.isfinite().all():
-            raise UserError("the model gave log-probabilities that are not finite. Try the model's `dtype: float32`.")
-        for index, values in zip(batch, sums.cpu().split([len(groups[index]) for index in batch]), strict=True):
-            results[index] = values.tolist()
-    return results
-
-
-def evaluate(spec: TaskSpec, settings: MultipleChoice) -> tuple[Row, list[Row]]:
-    chat, model = load_chat(spec.model), serving.load_model(spec)
-    serve_log_probs(model)
+def evaluate(spec: TaskSpec, settings: MultipleChoice) -> Scored:
     questions, examples = load_questions(spec.store / spec.data.id, settings)
+    samples = (_written if settings.only_generates else _likeliest)(spec, settings, questions, examples)
+    return Scored(_summary(samples, settings), samples, [int(sample["correct"]) for sample in samples])
+
+
+def _likeliest(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], examples: Examples) -> list[Row]:
+    chat, model = load_chat(spec.weights), serving.load_model(spec)
     context = context_length(model.config)
 
     def score(part: list[Row]) -> list[Row]:
@@ -55,11 +42,31 @@ def evaluate(spec: TaskSpec, settings: MultipleChoice) -> tuple[Row, list[Row]]:
             room = context + 1 - max(map(len, endings)) if context else len(prompt)
             groups.append([Sequence.of(prompt[-room:], ending) for ending in endings])
             cut_off.append(len(prompt) > room)
-        scores = log_likelihoods(model, groups, hardware.token_budget(settings.micro_batch_tokens))
+        scores = log_likelihoods(model, groups, serving.budget_of(spec))
         return [_sample(*values, settings) for values in zip(part, scores, cut_off, strict=True)]
 
-    samples = serving.in_parts(spec, questions, QUESTIONS_PER_PART, "question", score)
-    return _summary(samples, settings), samples
+    return serving.in_parts(spec, questions, QUESTIONS_PER_PART, "question", score)
+
+
+def _written(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], examples: Examples) -> list[Row]:
+    sampling, cut_off = Sampling(max_new_tokens=settings.max_new_tokens), [False] * len(questions)
+    if isinstance(spec.model, EndpointRef):
+        chats = [{"messages": put_question(one, examples[one["subject"]], settings)} for one in questions]
+        answers = endpoint.ask(spec, spec.model.settings, sampling, chats, 1)
+    else:
+        chat, context = load_chat(spec.model), context_length(load_config(spec.model))
+        prompts = [encode_question(one, examples[one["subject"]], settings, chat)[0] for one in questions]
+        room = context - settings.max_new_tokens if context else max(map(len, prompts))
+        cut_off = [len(prompt) > room for prompt in prompts]
+        answers = generate(spec, sampling, chat, [Request(prompt[-room:], ()) for prompt in prompts], 1)
+    samples = []
+    for question, (answer,), truncated in zip(questions, answers, cut_off, strict=True):
+        # Outside a chat nothing stops the model, and it goes on to make up a next question.
+        text = answer["response"] if settings.chat else answer["response"].strip().partition("\n\n")[0]
+        right, given = ascii_uppercase[question["answer"]], chosen_letter(text, "".join(options(question, settings)))
+        graded = {"answer": right, "prediction": given, "correct": given == right, "truncated": truncated}
+        samples.append(question | answer | graded)
+    return samples
 
 
 def _sample(question: Row, log_probs: list[float], truncated: bool, settings: MultipleChoice) -> Row:
@@ -85,6 +92,8 @@ def _summary(samples: list[Row], settings: MultipleChoice) -> Row:
         "truncated": sum(sample["truncated"] for sample in samples),
         "subjects": subjects,
     }
+    if settings.only_generates:
+        summary["unparsed"] = sum(sample["prediction"] is None for sample in samples)
     if settings.task == "mmlu":
         summary["categories"] = grouped([CATEGORY.get(sample["subject"], "unknown") for sample in samples])
     if summary["truncated"]:

@@ -1,10 +1,36 @@
-"""Accuracy with its 95% interval."""
+"""What a task gives back, and scores with their 95% intervals."""
 
 import math
-from statistics import NormalDist, fmean
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, stdev
 from typing import Any
 
 Z = NormalDist().inv_cdf(0.975)
+
+
+@dataclass
+class Scored:
+    # With `n`, `interval` and `accuracy`; or with another figure, which `metric` names.
+    summary: dict[str, Any]
+    samples: list[dict[str, Any]]
+    # One for each question, with the summary's figure as their mean; or None where it is no mean.
+    scores: list[float] | None
+    # Two models' scores can be paired only if this is the same.
+    basis: str | None = None
+
+
+def mean(metric: str, scores: list[float]) -> dict[str, Any]:
+    """With Student's interval, which one question cannot give."""
+    from scipy.stats import t
+
+    n, centre = len(scores), fmean(scores)
+    half = float(t.ppf(0.975, n - 1)) * stdev(scores) / math.sqrt(n) if n > 1 else None
+    return {
+        "metric": metric,
+        "n": n,
+        metric: centre,
+        "interval": None if half is None else [centre - half, centre + half],
+    }
 
 
 def accuracy(scores: list[float]) -> dict[str, Any]:
@@ -12,11 +38,11 @@ def accuracy(scores: list[float]) -> dict[str, Any]:
 
     The interval is Wilson's, over questions. Samples of one question are not independent, so they do not narrow it.
     """
-    n, mean = len(scores), fmean(scores)
-    centre = (mean + Z * Z / (2 * n)) / (1 + Z * Z / n)
-    half = Z * math.sqrt(mean * (1 - mean) / n + Z * Z / (4 * n * n)) / (1 + Z * Z / n)
+    n, share = len(scores), fmean(scores)
+    centre = (share + Z * Z / (2 * n)) / (1 + Z * Z / n)
+    half = Z * math.sqrt(share * (1 - share) / n + Z * Z / (4 * n * n)) / (1 + Z * Z / n)
     return {
         "n": n,
-        "accuracy": mean,
-        "interval": [max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))],
+        "accuracy": share,
+        "interval": [max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))],
     }

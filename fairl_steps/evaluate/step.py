@@ -1,29 +1,26 @@
-"""Score a model on a task. Writes summary.json, and samples.jsonl with a line for each question."""
+"""Score a model on a task. Writes summary.json, samples.jsonl, and scores.json for comparisons with other models."""
 
-from collections.abc import Callable
+import pkgutil
 from typing import Any
 
-from fairl_steps.data.values import Row
-from fairl_steps.evaluate import graded, multiple_choice
+from fairl_steps.evaluate.statistics import Scored
 from fairl_steps.files import write_json, write_jsonl
 from fairl_steps.models import hardware, serving
 from fairl_steps.progress import say
 from fairl_steps.settings.specs import TaskSpec
-
-TASKS: dict[str, Callable[[TaskSpec, Any], tuple[Row, list[Row]]]] = {
-    "mmlu": multiple_choice.evaluate,
-    "multiple_choice": multiple_choice.evaluate,
-    "exact_match": graded.evaluate,
-    "gsm8k": graded.evaluate,
-}
+from fairl_steps.settings.tasks import Evaluation
 
 
 def run(spec: TaskSpec) -> dict[str, Any]:
+    assert isinstance(spec.settings, Evaluation)
     serving.begin()
-    task: str = spec.settings.task  # type: ignore[union-attr]
-    summary, samples = TASKS[task](spec, spec.settings)
+    scored: Scored = pkgutil.resolve_name(spec.settings.implementation)(spec, spec.settings)
+    summary = {"task": spec.settings.task, "metric": "accuracy", "higher_is_better": True} | scored.summary
     if hardware.rank() == 0:
-        write_json(spec.output / "summary.json", {"task": task} | summary)
-        write_jsonl(spec.output / "samples.jsonl", samples)
-    say(f"accuracy {summary['accuracy']:.1%} on {summary['n']} questions")
+        write_json(spec.output / "summary.json", summary)
+        write_jsonl(spec.output / "samples.jsonl", scored.samples)
+        firsts = (sample for sample in scored.samples if not sample.get("sample") or "response" not in sample)
+        answers = [str(sample.get("response", sample.get("prediction", ""))) for sample in firsts]
+        write_json(spec.output / "scores.json", {"scores": scored.scores, "answers": answers, "basis": scored.basis})
+    say(f"{summary['metric']} {summary[summary['metric']]:.4g} on {summary['n']} questions")
     return serving.details(spec)

@@ -33,6 +33,14 @@ def try_lock(path: Path, shared: bool = False) -> IO[bytes] | None:
     return file
 
 
+def is_held(path: Path) -> bool:
+    if not path.exists():
+        return False
+    if file := try_lock(path):
+        file.close()
+    return file is None
+
+
 def lock(path: Path, waiting: str, shared: bool = False) -> IO[bytes]:
     """Take a lock, and say `waiting` if that takes time."""
     if (file := try_lock(path, shared)) is None:

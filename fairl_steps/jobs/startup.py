@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import pkgutil
 import sys
 
 from fairl_steps.settings.specs import MergeSpec, Spec, TaskSpec, TrainSpec
@@ -16,9 +17,15 @@ def _unneeded(spec: Spec) -> list[str]:
         return []
     settings = getattr(spec, "settings", None)
     own_code = any(reward.kind == "function" for reward in getattr(settings, "rewards", []))
-    if own_code or getattr(settings, "backend", None) == "vllm":
+    tracked = isinstance(spec, TrainSpec) and (spec.wandb or spec.tensorboard)
+    if (
+        own_code
+        or tracked
+        or getattr(settings, "backend", None) == "vllm"
+        or not getattr(settings, "is_accuracy", True)
+    ):
         return []
-    models = [spec.trained, *spec.helpers.values()] if isinstance(spec, TrainSpec) else [spec.model]
+    models = [spec.trained, *spec.helpers.values()] if isinstance(spec, TrainSpec) else spec.models()
     if any(model.root.trust_remote_code for model in models):
         return []
     optimizer = str(spec.settings.trainer.get("optim", "")) if isinstance(spec, TrainSpec) else ""
@@ -35,5 +42,7 @@ def import_step(spec: Spec) -> None:
     # These imports make millions of objects that live for good, among which there is no garbage to look for.
     gc.disable()
     importlib.import_module(f"fairl_steps.{spec.step}.step")
+    if implementation := getattr(getattr(spec, "settings", None), "implementation", None):
+        pkgutil.resolve_name(implementation)
     gc.freeze()
     gc.enable()

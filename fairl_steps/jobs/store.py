@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fairl_steps.errors import UserError
-from fairl_steps.files import files_under, flush_to_disk, hash_file, hash_value, read_json_or, stamp
+from fairl_steps.files import files_under, flush_to_disk, hash_file, hash_value, read_json_or, read_jsonl, stamp
 
 MANIFEST = "manifest.json"
 FORMAT = 1
@@ -42,11 +42,16 @@ def damaged_files(folder: Path, manifest: Manifest, trust_stamps: bool = True) -
         path = folder / name
         if not path.exists():
             return False
-        return (trust_stamps and stamp(path) == manifest["stamps"][name]) or hash_file(path) == manifest["outputs"][
-            name
-        ]
+        untouched = trust_stamps and stamp(path) == manifest["stamps"][name]
+        return untouched or hash_file(path) == manifest["outputs"][name]
 
     return [name for name in manifest["outputs"] if not intact(name)]
+
+
+def final_validation(folder: Path, manifest: Manifest) -> dict[str, float]:
+    """A stage's validation metrics at the step whose weights it published."""
+    lines = read_jsonl(folder / "validation.jsonl") if "validation.jsonl" in manifest["outputs"] else []
+    return next((line for line in lines if line["step"] == manifest["steps"]), {})
 
 
 class Store:
@@ -56,15 +61,25 @@ class Store:
     def manifest(self, artifact: str) -> Manifest | None:
         return read_manifest(self.root / artifact)
 
+    def lock_file(self, artifact: str) -> Path:
+        return self.root / ".locks" / artifact
+
+    def build_of(self, artifact: str, output_hash: str) -> Path:
+        """Where one build of an artifact is, though it may have been replaced since."""
+        replaced = self._replaced(artifact, output_hash)
+        current = self.manifest(artifact)
+        is_current = current and current["output_hash"] == output_hash
+        return replaced if replaced.exists() and not is_current else self.root / artifact
+
     def open(self, artifact: str, output_hash: str | None = None) -> tuple[Path, Manifest]:
         """An artifact's folder and manifest, checked against its hashes; with `output_hash`, that very build of it."""
-        for folder in [self.root / artifact] + ([self._replaced(artifact, output_hash)] if output_hash else []):
-            manifest = read_manifest(folder)
-            if manifest and output_hash in (None, manifest["output_hash"]):
-                if damaged := damaged_files(folder, manifest):
-                    fix = f"Restore it, or rebuild it with `snakemake -R {manifest['name']}`."
-                    raise UserError(f"{folder / damaged[0]} is missing or has changed since it was made. {fix}")
-                return folder, manifest
+        folder = self.build_of(artifact, output_hash) if output_hash else self.root / artifact
+        manifest = read_manifest(folder)
+        if manifest and output_hash in (None, manifest["output_hash"]):
+            if damaged := damaged_files(folder, manifest):
+                fix = f"Restore it, or rebuild it with `snakemake -R {manifest['name']}`."
+                raise UserError(f"{folder / damaged[0]} is missing or has changed since it was made. {fix}")
+            return folder, manifest
         raise UserError(
             f"The build of {artifact} that is needed is not in {self.root}. Rebuild its dependants with -R."
         )

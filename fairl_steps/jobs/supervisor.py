@@ -1,5 +1,6 @@
 """One job from start to end: take the lock, reuse or build, write the manifest, publish."""
 
+import os
 import platform
 import shutil
 import time
@@ -19,7 +20,8 @@ from fairl_steps.progress import duration, say
 from fairl_steps.settings.specs import Spec
 
 PACKAGES = ["torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers", "snakemake"]
-PACKAGES += ["deepspeed", "bitsandbytes", "vllm", "math-verify"]
+PACKAGES += ["deepspeed", "bitsandbytes", "vllm", "math-verify", "lm-eval"]
+LEADS_TO_NO_MODEL = ("evaluate", "overlap", "choose", "report", "gate")
 SEEN_FROM_OUTSIDE: dict[Cause, str] = {
     "memory": "The job was killed for using too much memory. Raise `resources.memory`.",
     "time": "The job reached its time limit.",
@@ -44,18 +46,19 @@ def reusable(spec: Spec, store: Store) -> bool:
 
 
 def supervise(spec: Spec, run_workers: Callable[[], Cause | None]) -> None:
-    store, locks = Store(spec.store), spec.store / ".locks"
-    with lock(locks / spec.id, "another run is making the same result; waiting for it"):
+    store = Store(spec.store)
+    with lock(store.lock_file(spec.id), "another run is making the same result; waiting for it"):
         if reusable(spec, store):
             say(f"reusing {spec.id}")
             return
-        lock(locks / f"{spec.id}.workers", "waiting for the workers of an earlier attempt to end").close()
-        parents = {parent: store.open(parent)[1]["output_hash"] for parent in spec.parents}
+        lock(store.lock_file(f"{spec.id}.workers"), "waiting for the workers of an earlier attempt to end").close()
+        made_from = {parent: store.open(parent)[1] for parent in spec.parents}
+        parents = {parent: manifest["output_hash"] for parent, manifest in made_from.items()}
         _claim_work(spec, parents)
         # A manifest is written last, so an earlier attempt that left one was killed only while publishing.
         if read_manifest(spec.output) is None:
             seconds = _build(spec, run_workers)
-            write_json(spec.output / MANIFEST, _manifest(spec, parents, seconds))
+            write_json(spec.output / MANIFEST, _manifest(spec, made_from, seconds))
             say(f"done in {duration(seconds)}")
         store.publish(spec.id, spec.output)
         shutil.rmtree(spec.work, ignore_errors=True)
@@ -78,13 +81,14 @@ def _claim_work(spec: Spec, parents: dict[str, str]) -> None:
         spec.work.rename(aside)
     if not record.exists():
         write_json(record, parents)
+        write_json(spec.work / "store.json", os.path.relpath(spec.store.resolve(), spec.work.resolve()))
 
 
 def _build(spec: Spec, run_workers: Callable[[], Cause | None]) -> float:
     """Run the workers. Returns the time that this and earlier attempts took."""
     shutil.rmtree(spec.output, ignore_errors=True)
     spec.output.mkdir()
-    for stale in spec.work.glob("failure-*"):
+    for stale in spec.work.glob("failure*"):
         stale.unlink()
     clock, started = spec.work / "seconds.json", time.monotonic()
     cause = run_workers()
@@ -100,11 +104,22 @@ def _build(spec: Spec, run_workers: Callable[[], Cause | None]) -> float:
     )
     failure = Failure(records[0]["message"] if own else SEEN_FROM_OUTSIDE[cause])
     failure.cause = records[0]["cause"] if own else cause
+    with suppress(OSError):
+        write_json(spec.failure_file, {"cause": failure.cause, "message": str(failure)})
     raise failure
 
 
-def _manifest(spec: Spec, parents: dict[str, str], seconds: float) -> Manifest:
-    whole = spec.model_dump(mode="json")
+def _ancestors(parents: dict[str, Manifest]) -> dict[str, Manifest]:
+    """What it takes to make everything before a result again, oldest first, so that its manifest stands alone."""
+    found: dict[str, Manifest] = {}
+    for parent, manifest in parents.items():
+        found |= manifest["ancestors"]
+        found[parent] = {name: manifest.get(name) for name in ("spec", "output_hash", "packages", "hardware")}
+    return found
+
+
+def _manifest(spec: Spec, parents: dict[str, Manifest], seconds: float) -> Manifest:
+    whole = spec.model_dump(mode="json", exclude={"store", "scratch", "site", "rebuild_before"})
     described: dict[str, Any] = {name: whole[name] for name in ("settings", "seed", "source") if name in whole}
     if model := whole.get("start") or whole.get("model"):
         described["model"] = model.get("root", model)
@@ -115,11 +130,13 @@ def _manifest(spec: Spec, parents: dict[str, str], seconds: float) -> Manifest:
         "step": spec.step,
         "version": spec.version,
         **described,
-        "parents": parents,
+        "parents": {parent: manifest["output_hash"] for parent, manifest in parents.items()},
         **read_json(spec.work / "details.json"),
         "packages": packages(),
         "duration": round(seconds, 1),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "finished": time.time(),
         **describe_outputs(spec.output),
+        "spec": whole,
+        "ancestors": {} if spec.step in LEADS_TO_NO_MODEL else _ancestors(parents),
     }

@@ -13,6 +13,7 @@ from fairl_steps.errors import Cause, Failure
 from fairl_steps.files import write_json
 from fairl_steps.jobs.locks import die_with_parent, lock
 from fairl_steps.jobs.startup import import_step
+from fairl_steps.jobs.store import Store
 from fairl_steps.settings.specs import Spec, TrainSpec
 
 DISK_FULL = "The disk is full. Free some space, or move `store` and `scratch`, and run again: no saved work is lost."
@@ -66,7 +67,7 @@ def work(spec: Spec) -> None:
     # Made first, and with room to spare, so that a full disk can still be reported.
     record = spec.work / f"failure-{os.environ.get('RANK', '0')}.json"
     reserve = record.with_suffix(".reserve")
-    with lock(spec.store / ".locks" / f"{spec.id}.workers", "waiting to start", shared=True):
+    with lock(Store(spec.store).lock_file(f"{spec.id}.workers"), "waiting to start", shared=True):
         try:
             reserve.write_bytes(bytes(16384))
             import_step(spec)

@@ -1,12 +1,10 @@
 """Turn a stage into a plain Transformers folder, with its tokenizer, chat template, stop tokens and model card."""
 
-import os
-import shutil
 from typing import Any
 
 import torch
 
-from fairl_steps.files import files_under
+from fairl_steps.files import link_tree
 from fairl_steps.merge.card import model_card
 from fairl_steps.models.adapters import MOSTLY_KEPT, lineage, merge_adapter
 from fairl_steps.models.loading import load_chat, load_weights
@@ -36,14 +34,7 @@ def run(spec: MergeSpec) -> dict[str, Any]:
         chat.tokenizer.save_pretrained(spec.output)
         check_weights(spec.output)
     else:
-        for file in files_under(chain.weights):
-            target = spec.output / file.relative_to(chain.weights)
-            target.parent.mkdir(exist_ok=True)
-            try:
-                # Weights are linked, to take no room. Small files are copied, since people edit those.
-                (os.link if file.suffix == ".safetensors" else shutil.copyfile)(file, target)
-            except OSError:
-                shutil.copyfile(file, target)
+        link_tree(chain.weights, spec.output)
     card = model_card(spec.model.root, [manifest for _, manifest in chain.stages], quantize, kept)
     (spec.output / "README.md").write_text(card, encoding="utf-8")
     return {"dtype": dtype_name, "kept_in_bf16": kept, "lineage": [manifest["id"] for _, manifest in chain.stages]}

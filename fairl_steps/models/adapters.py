@@ -13,7 +13,7 @@ from peft.tuners.lora import Linear, LoraLayer
 from torch import Tensor, nn
 
 from fairl_steps.jobs.store import Manifest, Store
-from fairl_steps.models.loading import grow_vocabulary, load_weights, plain_folder
+from fairl_steps.models.loading import grow_vocabulary, load_weights, plain_folder, snapshot_folder
 from fairl_steps.progress import warn
 from fairl_steps.settings.specs import ModelRef
 from fairl_steps.settings.training import Lora
@@ -77,7 +77,7 @@ def lineage(model: ModelRef, store: Path) -> Lineage:
     stage, build = model.stage, None
     while stage:
         folder, manifest = Store(store).open(stage, build)
-        stages.insert(0, (folder, manifest))
+        stages.insert(0, (snapshot_folder(folder, None if stages else model.snapshot), manifest))
         stage = manifest["start"]
         build = manifest["parents"].get(stage)
     full = [n for n, (folder, _) in enumerate(stages) if (folder / "model").exists()]
@@ -150,11 +150,13 @@ def load_trained(
     model: ModelRef, store: Path, dtype: torch.dtype, quantize: str | None = None, merged: bool = False, **options: Any
 ) -> Any:
     """A model as it was trained: merged where that loses nothing or `merged` demands it, else with frozen adapters."""
+    chain = lineage(model, store)
+    if chain.adapters and not model.merged:
+        quantize = quantize or chain.quantize
     # Dequantised weights lie between the 16-bit values, so rounding does not pull a merge back onto them.
-    if not quantize and (merged or dtype == torch.float32 or lineage(model, store).quantize):
+    elif not quantize and (merged or dtype == torch.float32 or chain.quantize):
         warn_of_rounding(model, store, dtype)
         return load_weights(model, plain_folder(model, store), dtype, **options)
-    chain = lineage(model, store)
     loaded = load_weights(model, chain.weights, dtype, quantize=quantize, **options)
     for folder, manifest in chain.adapters:
         loaded = freeze_adapter(loaded, folder, manifest)

@@ -1,5 +1,6 @@
 """Loads tokenizers and plain weights."""
 
+import json
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from fairl_steps.data.chat import Chat
 from fairl_steps.errors import UserError
-from fairl_steps.files import stamp
+from fairl_steps.files import read_json, stamp
+from fairl_steps.jobs.store import MANIFEST
 from fairl_steps.models import hardware
 from fairl_steps.settings.specs import ModelRef
 
@@ -40,6 +42,11 @@ def load_chat(model: ModelRef) -> Chat:
         raise UserError(f"{model.root.path} has no tokenizer files. Save the tokenizer into the same folder.")
     if model.root.chat_template is not None:
         tokenizer.chat_template = model.root.chat_template
+    for name, value in model.root.template_variables.items():
+        if not isinstance(tokenizer.chat_template, str) or name not in tokenizer.chat_template:
+            raise UserError(f"the chat template of {model.root.path} has no variable '{name}'. Remove it.")
+        # Written into the template, so that the exported model reads chats as it did in training.
+        tokenizer.chat_template = f"{{%- set {name} = {json.dumps(value)} %}}{tokenizer.chat_template}"
     tokenizer.add_tokens([transformers.AddedToken(token, normalized=False) for token in model.added_tokens])
     if model.pad_token and model.pad_token not in tokenizer.get_vocab():
         raise UserError(f"`pad_token` is '{model.pad_token}', which is not a token of {model.root.path}.")
@@ -65,10 +72,16 @@ def context_length(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def snapshot_folder(stage: Path, number: int | None) -> Path:
+    """What holds a stage's adapter/ or model/ at a snapshot. Those after an early stop are its final weights."""
+    steps = read_json(stage / MANIFEST)["snapshots"] if number else []
+    return stage / "snapshots" / f"step-{steps[number - 1]}" if number and number <= len(steps) else stage
+
+
 def plain_folder(model: ModelRef, store: Path) -> Path:
     if model.merged:
         return store / model.merged
-    return store / model.stage / "model" if model.stage else model.root.folder
+    return snapshot_folder(store / model.stage, model.snapshot) / "model" if model.stage else model.root.folder
 
 
 def _quantization(kind: str, dtype: torch.dtype) -> Any:

@@ -6,33 +6,20 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fairl_steps.files import hash_value, read_json
+from fairl_steps.files import hash_value, read_json, write_json
 from fairl_steps.settings import trainer_keys
 from fairl_steps.settings.base import Untracked
 
-# Raise a step's number when a fix changes its output. Results made under a lower one are then listed as outdated.
-VERSIONS = {
-    "fetch": 1,
-    "data": 1,
-    "questions": 1,
-    "preflight": 1,
-    "overlap": 1,
-    "sft": 1,
-    "dpo": 1,
-    "reward": 1,
-    "grpo": 1,
-    "gspo": 1,
-    "ppo": 1,
-    "merge": 1,
-    "inference": 1,
-    "evaluation": 1,
-}
+# Each kind of result is at version 1 unless it is listed here. Raise the number when a fix changes its output: results
+# made under a lower one are then listed as outdated.
+VERSIONS: dict[str, int] = {}
+FIRST_DEFAULTS = Path(__file__).with_name("first_defaults.json")
 
 
 @cache
 def first_defaults() -> dict[str, dict[str, Any]]:
     """The default that each key was introduced with. Entries are added, and never changed."""
-    table: dict[str, dict[str, Any]] = read_json(Path(__file__).with_name("first_defaults.json"))
+    table: dict[str, dict[str, Any]] = read_json(FIRST_DEFAULTS)
     return table
 
 
@@ -61,3 +48,19 @@ def fingerprint(kind: str, version: int, ingredients: dict[str, Any]) -> str:
     """An artifact's id. Empty ingredients are left out, so a later release can add one without changing any id."""
     present = {name: value for name, value in tracked(ingredients).items() if value not in (None, [], {})}
     return f"{kind}-{hash_value([version, present])[:16]}"
+
+
+def with_new_keys() -> dict[str, dict[str, Any]]:
+    """The table of first defaults, with every key that it lacks at today's default."""
+    from fairl_steps.settings.reference import FINGERPRINTED
+
+    table = dict(first_defaults())
+    for model in FINGERPRINTED:
+        fields = {name: model.model_fields[name] for name in tracked_keys(model)}
+        today = {name: tracked(field.default) for name, field in fields.items() if not field.is_required()}
+        table[model.__name__] = today | table.get(model.__name__, {})
+    return table
+
+
+if __name__ == "__main__":
+    write_json(FIRST_DEFAULTS, with_new_keys())

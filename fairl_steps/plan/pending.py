@@ -1,18 +1,20 @@
 """Decides which of a plan's jobs have to run, and puts the pre-flight job before those that need a GPU."""
 
 import time
+from collections.abc import Collection
+from typing import Any
 
 from fairl_steps.errors import UserError
 from fairl_steps.files import hash_value
 from fairl_steps.jobs.store import Store
 from fairl_steps.jobs.supervisor import reusable
-from fairl_steps.plan.build import Job, Plan
 from fairl_steps.plan.fingerprint import VERSIONS, fingerprint
+from fairl_steps.plan.graph import Job, Plan
 from fairl_steps.progress import say
-from fairl_steps.settings.specs import FetchSpec, PreflightSpec, TaskSpec, TrainSpec
+from fairl_steps.settings.specs import FetchSpec, PreflightSpec, ScoreSpec, Spec, TaskSpec, TrainSpec
 
 
-def schedule(plan: Plan, forced: set[str]) -> set[str]:
+def schedule(plan: Plan, forced: Collection[str]) -> set[str]:
     """The ids of the jobs whose result is missing, forced, or made from a parent that will be or has been rebuilt."""
     rebuilt = set(plan.jobs) if "*" in forced else {job for name in forced for job in plan.targets.get(name, [])}
     pending: set[str] = set()
@@ -46,34 +48,61 @@ def schedule(plan: Plan, forced: set[str]) -> set[str]:
     if outdated := [job.spec.name for job in plan.jobs.values() if job.outdated]:
         say(f"A fix to fairl would change these results: {', '.join(outdated)}.")
         say("They are kept. Rebuild one with `-R <name>`, or all with `--config rebuild_outdated=true`.")
-    preflight = add_preflight(plan, pending, "preflight" in forced)
-    if (preflight.stages or preflight.tasks) and not reusable(preflight, Store(preflight.store)):
-        pending.add(preflight.id)
+    for check in add_preflights(plan, pending, "preflight" in forced):
+        if not reusable(check, Store(check.store)):
+            pending.add(check.id)
     return pending
 
 
-def add_preflight(plan: Plan, pending: set[str], forced: bool) -> PreflightSpec:
-    """One job checks everything that is still to run, so a mistake in the last stage is found before the first."""
-    guarded = [job for job in plan.jobs.values() if job.spec.wants_gpu and job.spec.id in pending]
-    specs = [job.spec for job in guarded]
+def _preflight(plan: Plan, name: str, specs: list[Spec], **values: Any) -> PreflightSpec:
     checked = [spec.model_dump(mode="json", include={"id", "settings"}) for spec in specs]
+    version = VERSIONS.get("preflight", 1)
     spec = PreflightSpec(
-        name="preflight",
+        name=name,
         step="preflight",
-        id=fingerprint("preflight", VERSIONS["preflight"], {"jobs": hash_value(checked)}),
-        version=VERSIONS["preflight"],
+        id=fingerprint("preflight", version, {"jobs": hash_value(checked), "later": values.get("later")}),
+        version=version,
         where="preflight",
-        store=plan.scratch / "checks",
+        store=plan.checks,
         scratch=plan.scratch,
         site=specs[0].site if specs else None,
-        rebuild_before=time.time() if forced else 0,
         stages=[spec for spec in specs if isinstance(spec, TrainSpec)],
         tasks=[spec for spec in specs if isinstance(spec, TaskSpec)],
+        scorings=[spec for spec in specs if isinstance(spec, ScoreSpec)],
+        **values,
     )
-    needs = {need: None for job in guarded for need in job.needs if plan.jobs[need].spec.step in ("prepare", "fetch")}
-    ahead = {artifact: job for artifact, job in plan.jobs.items() if job.spec.step in ("prepare", "fetch")}
-    plan.jobs = ahead | {spec.id: Job(spec, list(needs), wanted=False)} | plan.jobs
-    plan.targets["preflight"] = [spec.id]
-    for job in guarded:
-        job.needs.append(spec.id)
+    plan.targets[name] = [spec.id]
     return spec
+
+
+def add_preflights(plan: Plan, pending: set[str], forced: bool) -> list[PreflightSpec]:
+    """One job checks everything that is still to run, so a mistake in the last stage is found before the first.
+
+    Rows that other jobs' responses will make cannot be seen yet, so a stage on those has a second check of its own.
+    Returns the checks that guard a pending job.
+    """
+    inputs = {artifact: job for artifact, job in plan.jobs.items() if job.spec.step in ("prepare", "fetch")}
+    later = [artifact for artifact, job in inputs.items() if job.spec.parents]
+    guarded = [
+        job
+        for artifact, job in plan.jobs.items()
+        if artifact in pending and isinstance(job.spec, TrainSpec | TaskSpec | ScoreSpec)
+    ]
+    values = {"rebuild_before": time.time() if forced else 0}
+    first = _preflight(plan, "preflight", [job.spec for job in guarded], later=later, **values)
+    needs = {need: None for job in guarded for need in job.needs if need in inputs and need not in later}
+    jobs = {artifact: job for artifact, job in inputs.items() if artifact not in later}
+    jobs[first.id] = Job(first, list(needs), wanted=False)
+    checks = [first] if guarded else []
+
+    for artifact, job in plan.jobs.items():
+        if isinstance(job.spec, TrainSpec) and set(later).intersection(job.needs):
+            own = _preflight(plan, f"preflight_{job.spec.name}", [job.spec], **values)
+            jobs[own.id] = Job(own, [need for need in job.needs if need in inputs], False, provisional=job.provisional)
+            job.needs.append(own.id)
+            checks += [own] * (artifact in pending)
+        jobs[artifact] = job
+    for job in guarded:
+        job.needs.append(first.id)
+    plan.jobs = jobs
+    return checks

@@ -13,12 +13,15 @@ class Attempts:
     """The failures of one job in this run."""
 
     def __init__(self, name: str, outcome: Path, progress: Path, log: Path, on_cluster: bool) -> None:
-        self.name, self.outcome, self.progress, self.log, self.on_cluster = name, outcome, progress, log, on_cluster
-        self.saved = read_json_or(progress, None)
+        self.name, self.outcome, self.log, self.on_cluster = name, outcome, log, on_cluster
+        self.follow(progress)
         self.fruitless = 0
         self.factors = {"memory": 1, "time": 1}
         self.decisions: dict[int, bool] = {}
         self.last_words = ""
+
+    def follow(self, progress: Path) -> None:
+        self.progress, self.saved = progress, read_json_or(progress, None)
 
     def again(self, attempt: int) -> bool:
         if attempt not in self.decisions:

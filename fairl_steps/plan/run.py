@@ -10,10 +10,10 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,89 +21,76 @@ from fairl_steps.errors import UserError
 from fairl_steps.files import atomic, hash_value, write_json
 from fairl_steps.jobs.entry import outcome_file
 from fairl_steps.jobs.locks import try_lock
-from fairl_steps.plan.build import Job, Plan
+from fairl_steps.plan.graph import Job, Plan
 from fairl_steps.plan.links import update_links
+from fairl_steps.plan.records import submitted_jobs
 from fairl_steps.plan.retries import Attempts, Retries
+from fairl_steps.plan.rules import Rule, Rules
 from fairl_steps.plan.slurm import Submissions, cpus, live_jobs, slurm_resources
 from fairl_steps.plan.watch import Watcher
-from fairl_steps.progress import say
+from fairl_steps.progress import quiet, say
 from fairl_steps.report.summary import summarize
 from fairl_steps.settings.packages import missing_packages
 from fairl_steps.settings.resources import Site
 
-
-@dataclass
-class Rule:
-    name: str
-    step: str
-    receipt: str
-    spec_file: str
-    log: str
-    threads: int
-    local: bool
-    resources: dict[str, Any]
-    needs: list[str] = field(default_factory=list)
-    done: bool = False
-    retries: int = 0
-
-
-@dataclass
-class Rules:
-    """What the Snakefile defines."""
-
-    jobs: list[Rule]
-    aliases: dict[str, list[str]] = field(default_factory=dict)
-    wanted: list[str] = field(default_factory=list)
-    python: str = sys.executable
-
-    def start(self) -> None:
-        """Called before the first job."""
-
-    def finish(self, succeeded: bool) -> None:
-        """Called after the last job."""
+# Names the file from which the processes that Snakemake starts take their rules, so that they never read the config.
+FROZEN = "FAIRL_RULES"
+# Gives the plan, and the ids of its pending jobs, once these names under `best` have been chosen.
+Planner = Callable[[set[str]], tuple[Plan, set[str]]]
 
 
 class Run(Rules):
-    def __init__(self, plan: Plan, pending: set[str], site: Site | None, freeze: Callable[[Path], None]) -> None:
-        """`site` is given under Slurm. `freeze` makes queued jobs read the file that it is given, not the config."""
-        self.plan, self.pending, self.site, self.freeze = plan, pending, site, freeze
+    def __init__(self, planner: Planner, site: Site | None, rule_name: Callable[[str], str]) -> None:
+        """`site` is given under Slurm. `rule_name` gives the name that another workflow has for a job."""
+        self.planner, self.site, self.rule_name = planner, site, rule_name
+        self.plan, self.pending = plan, pending = planner(set())
         self.folder = plan.folder / ".runs" / uuid.uuid4().hex[:8]
-        self.attempts: list[Attempts] = []
+        self.receipts = {artifact: str(self.folder / job.spec.name) for artifact, job in plan.jobs.items()}
+        self.by_name = {job.spec.name: job for job in plan.jobs.values()}
+        self.choices = {name: Path(self.receipts[plan.job(name).spec.id]) for name in plan.config.best}
+        self.chosen: set[str] = set()
+        self.spec_files: dict[str, Path] = {}
+        self.updating = threading.RLock()
+        self.attempts: dict[str, Attempts] = {}
         self.lock: IO[bytes] | None = None
         self.watcher: Watcher | None = None
         self.linked: set[str] | None = None
+
         self.folder.mkdir(parents=True)
         atexit.register(self._tidy)
-        for artifact in plan.jobs:  # In order, so that no receipt is older than those it follows.
+        for artifact, receipt in self.receipts.items():  # In order, so that none is older than those it follows.
             if artifact not in pending:
-                self._receipt(artifact).touch()
-        names = {job.spec.name for job in plan.jobs.values()}
+                Path(receipt).touch()
+        aliases = {name: ids for name, ids in plan.targets.items() if name not in self.by_name}
         super().__init__(
             jobs=[self._rule(job) for job in plan.jobs.values()],
-            aliases={name: self._receipts(ids) for name, ids in plan.targets.items() if name not in names},
-            wanted=self._receipts([artifact for artifact, job in plan.jobs.items() if job.wanted]),
+            shelf=str(plan.folder / ".inputs"),
+            links=plan.links,
+            aliases={name: [self.receipts[artifact] for artifact in ids] for name, ids in aliases.items()},
+            wanted=[self.receipts[artifact] for artifact, job in plan.jobs.items() if job.wanted],
+            awaited={artifact: self.receipts[artifact] for artifact in plan.links.values() if artifact in pending},
         )
 
-    def _receipt(self, artifact: str) -> Path:
-        return self.folder / self.plan.jobs[artifact].spec.name
-
-    def _receipts(self, artifacts: list[str]) -> list[str]:
-        return [str(self._receipt(artifact)) for artifact in artifacts]
-
     def _rule(self, job: Job) -> Rule:
-        spec, receipt, site = job.spec, self._receipt(job.spec.id), self.site
-        log = self.plan.folder / "logs" / f"{spec.name}.log"
-        rule = Rule(spec.name, spec.step, str(receipt), "", str(log), cpus(spec), job.on_submit_host, {})
+        spec, receipt, site, log = job.spec, self.receipts[job.spec.id], self.site, self.plan.log(job)
+        rule = Rule(spec.name, spec.step, receipt, "", str(log), cpus(spec), job.on_submit_host, {})
         rule.done = spec.id not in self.pending
         # A finished job stays finished when a download or a removed merge is made again for another.
-        rule.needs = self._receipts([need for need in job.needs if not (rule.done and need in self.pending)])
+        rule.needs = [self.receipts[need] for need in job.needs if not (rule.done and need in self.pending)]
         if job.on_submit_host:
             spec.site = None
         # Named by content, so that a later run never changes what a queued job will read.
-        rule.spec_file = str(self.plan.folder / "specs" / f"{spec.name}-{hash_value(spec.model_dump_json())[:8]}.json")
-        attempts = Attempts(spec.name, outcome_file(receipt), spec.progress_file, log, site is not None)
-        self.attempts.append(attempts)
-        rule.retries = Retries(attempts)
+        name = f"{spec.name}-{self.folder.name if job.provisional else hash_value(spec.model_dump_json())[:8]}.json"
+        self.spec_files[spec.name] = file = self.plan.folder / "specs" / name
+
+        def once_chosen(wildcards: Any) -> str:
+            """Snakemake asks again when the job is ready to run."""
+            self._follow_choices()
+            return str(file)
+
+        rule.spec_file = once_chosen if job.provisional else str(file)
+        attempts = Attempts(spec.name, outcome_file(Path(receipt)), spec.progress_file, log, site is not None)
+        self.attempts[spec.name], rule.retries = attempts, Retries(attempts)
         if site and not rule.local:
 
             def grown(name: str) -> Callable[..., int]:
@@ -112,6 +99,26 @@ class Run(Rules):
             rule.resources = slurm_resources(spec, site) | {name: grown(name) for name in ("mem_mb", "runtime")}
         return rule
 
+    def _write_spec(self, job: Job, name: str) -> None:
+        if not (job.provisional or self.spec_files[name].exists()):
+            with atomic(self.spec_files[name]) as file:
+                file.write(job.spec.model_dump_json(indent=2))
+
+    def _follow_choices(self) -> None:
+        """Once a `best` is chosen, give the jobs that follow it their real specs."""
+        with self.updating:
+            chosen = {name for name, receipt in self.choices.items() if receipt.exists()}
+            if self.lock is None or chosen == self.chosen:
+                return
+            with quiet():
+                self.chosen, self.plan = chosen, self.planner(chosen)[0]
+            for name in [name for name, job in self.by_name.items() if job.provisional]:
+                # A stage that turns out to equal an earlier one shares that one's check.
+                job = self.by_name[name] = self.plan.job(name if name in self.plan.targets else "preflight")
+                job.spec.site = None if job.on_submit_host else job.spec.site
+                self.attempts[name].follow(job.spec.progress_file)
+                self._write_spec(job, name)
+
     def link_if_idle(self) -> None:
         """Bring the links up to date now, since Snakemake calls no hook when it has nothing to do."""
         if held := try_lock(self.plan.folder / ".lock"):
@@ -119,17 +126,35 @@ class Run(Rules):
                 self._link()
 
     def _link(self) -> None:
-        unfinished = {artifact for artifact in self.pending if not self._receipt(artifact).exists()}
-        if unfinished != self.linked:
-            update_links(self.plan, unfinished)
-            self.linked = unfinished
+        with self.updating:
+            self._follow_choices()
+            made = (rule.name for rule in self.jobs if rule.done or Path(rule.receipt).exists())
+            unfinished = self.plan.jobs.keys() - {self.by_name[name].spec.id for name in made}
+            if unfinished != self.linked:
+                update_links(self.plan, unfinished)
+                self.linked = unfinished
+
+    def result(self, path: str) -> str:
+        link = Path(super().result(path))
+        if link.parent.name not in self.awaited and not link.is_symlink():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(self.target(link.name))
+        return str(link)
+
+    def target(self, flattened: str) -> str:
+        self._follow_choices()
+        link = self.link_of(path := flattened.replace("+", "/"))
+        stored = (self.plan.store.root / self.plan.links[link]).resolve() / Path(path).relative_to(link)
+        return os.path.relpath(stored, Path(self.shelf).resolve() / "kind" / "id")
 
     def start(self) -> None:
+        """Called before the first job."""
         # A container has packages of its own, which the pre-flight job checks from inside it.
-        if not (self.site and (self.site.container or self.site.srun_options)):
-            specs = [job.spec for job in self.plan.jobs.values() if job.spec.id in self.pending]
-            if missing := [line for spec in specs for line in missing_packages(spec)]:
-                raise UserError("\n".join(dict.fromkeys(missing)))
+        contained = self.site and (self.site.container or self.site.srun_options)
+        jobs = [self.plan.jobs[artifact] for artifact in sorted(self.pending)]
+        specs = [job.spec for job in jobs if job.on_submit_host or not contained]
+        if missing := [line for spec in specs for line in missing_packages(spec)]:
+            raise UserError("\n".join(dict.fromkeys(missing)))
         self.lock = try_lock(self.plan.folder / ".lock")
         if self.lock is None:
             raise UserError(
@@ -139,23 +164,23 @@ class Run(Rules):
         (self.folder / ".started").touch()
         logging.getLogger("snakemake.logging").addHandler(Submissions(self.folder / ".started"))
         (self.plan.folder / "logs").mkdir(exist_ok=True)
+
         frozen = []
-        for rule, job in zip(self.jobs, self.plan.jobs.values(), strict=True):
-            if not Path(rule.spec_file).exists():
-                with atomic(Path(rule.spec_file)) as file:
-                    file.write(job.spec.model_dump_json(indent=2))
+        for rule in self.jobs:
+            self._write_spec(job := self.by_name[rule.name], rule.name)
             resources = slurm_resources(job.spec, self.site) if self.site and not rule.local else {}
-            frozen.append(vars(rule) | {"resources": resources, "needs": [], "retries": 0})
-        write_json(self.folder / ".rules.json", {"frozen_rules": frozen})
-        self.freeze(self.folder / ".rules.json")
+            plain = {"spec_file": str(self.spec_files[rule.name]), "resources": resources, "needs": [], "retries": 0}
+            frozen.append(vars(rule) | plain)
+        write_json(self.folder / ".rules.json", {"jobs": frozen, "shelf": self.shelf, "links": self.links})
+        os.environ[FROZEN] = str(self.folder.absolute() / ".rules.json")
         self.watcher = Watcher({rule.name: Path(rule.log) for rule in self.jobs if not rule.done}, self._link)
         self.watcher.start()
 
     def _outlast_earlier_runs(self) -> None:
         """Wait for the Slurm jobs of a run that was killed, then plan again with what they have made."""
         abandoned = [marker.parent for marker in self.folder.parent.glob("*/.started")]
-        names = {rule.name for rule in self.jobs if not rule.done}
-        submitted = {job for folder in abandoned for job in (folder / ".started").read_text().split()}
+        names = {self.rule_name(rule.name) for rule in self.jobs if not rule.done}
+        submitted = submitted_jobs(self.plan.folder)
         if jobs := live_jobs(submitted, names):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Snakemake's handler would wait for this hook.
             say(f"An earlier run left Slurm jobs {', '.join(jobs)}. Waiting for them; `scancel` ends the wait.")
@@ -167,13 +192,15 @@ class Run(Rules):
             shutil.rmtree(folder, ignore_errors=True)
 
     def finish(self, succeeded: bool) -> None:
+        """Called after the last job."""
         if self.watcher is None:
             return
         self.watcher.stop()
         if succeeded:
             (self.folder / ".started").unlink()
+        if succeeded or (self.plan.folder / "report").exists():  # A gate fails the run after everything is made.
             print(summarize(self.plan.folder, list(self.plan.links)), flush=True)
-        for attempts in self.attempts:
+        for attempts in self.attempts.values():
             if attempts.last_words:
                 print(f"\n{attempts.last_words}\n", file=sys.stderr, flush=True)
 

@@ -12,18 +12,19 @@ from fairl_steps.jobs.layout import wanted_gpus
 from fairl_steps.settings.resources import Site, megabytes, minutes
 from fairl_steps.settings.specs import Spec
 
-MEMORY_WITHOUT_GPU = {"prepare": "4GB", "overlap": "8GB", "preflight": "16GB"}
+MEMORY_WITHOUT_GPU = {"prepare": "4GB", "overlap": "8GB", "preflight": "16GB", "score": "16GB"}
 
 
 def cpus(spec: Spec) -> int:
-    small = {"fetch": 1, "prepare": 1, "overlap": 1, "preflight": 2}
-    return spec.resources.cpus or small.get(spec.step) or max(8, 4 * wanted_gpus(spec))
+    computes = spec.wants_gpu or spec.step == "merge"
+    return spec.resources.cpus or (max(8, 4 * wanted_gpus(spec)) if computes else 1 + (spec.step == "preflight"))
 
 
 def slurm_resources(spec: Spec, site: Site, memory_factor: int = 1, time_factor: int = 1) -> dict[str, Any]:
     """Resources in the terms of Snakemake's Slurm executor."""
     asked, gpus = spec.resources, wanted_gpus(spec)
-    memory = megabytes(asked.memory or MEMORY_WITHOUT_GPU.get(spec.step) or f"{48 * max(gpus, 1)}GB") * memory_factor
+    usual = f"{48 * gpus}GB" if gpus else MEMORY_WITHOUT_GPU.get(spec.step, "48GB")
+    memory = megabytes(asked.memory or usual) * memory_factor
     runtime = minutes(asked.time or ("4h" if spec.wants_gpu else "1h")) * time_factor
     resources = {
         "mem_mb": min(memory, megabytes(site.max_memory)) if site.max_memory else memory,
@@ -55,11 +56,11 @@ class Submissions(logging.Handler):
                 print(submitted[1], file=file)
 
 
-def live_jobs(ids: set[str], rules: set[str]) -> list[str]:
-    """Those of `ids` that Slurm still holds, and that run one of `rules`."""
+def live_jobs(ids: set[str], rules: set[str] | None = None) -> list[str]:
+    """Those of `ids` that Slurm still holds, and that run one of `rules`, if any are given."""
     if not ids or shutil.which("squeue") is None:
         return []
     query = ["squeue", "--noheader", f"--user={getpass.getuser()}", "--format=%i|%k"]
     lines = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
     jobs = (line.partition("|") for line in lines)
-    return [job for job, _, rule in jobs if job in ids and rule.removeprefix("rule_") in rules]
+    return [job for job, _, rule in jobs if job in ids and (rules is None or rule.removeprefix("rule_") in rules)]

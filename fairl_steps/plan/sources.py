@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from fairl_steps.errors import UserError, suggest
@@ -29,20 +30,22 @@ def _missing(path: Path) -> str:
 
 
 class Sources:
-    """Remembers hashes by size and time, and Hub commits from the first time that they are seen."""
+    """Looks at each path once. Between runs it remembers hashes by size and time, and the Hub commits it first saw."""
 
     def __init__(self, results: Path) -> None:
         self.results = results
         self.pins: dict[str, str] = read_json_or(results / "pins.json", {})
         self.hashes: dict[str, list] = read_json_or(results / ".hashes.json", {})
         self.saved = (dict(self.pins), dict(self.hashes))
+        self.hash, self.data = cache(self._hash), cache(self._data)
+        self.models: dict[str, Pretrained] = {}
 
     def save(self) -> None:
         for name, now, before in zip(("pins.json", ".hashes.json"), (self.pins, self.hashes), self.saved, strict=True):
             if now != before:
                 write_json(self.results / name, now)
 
-    def hash(self, path: Path) -> str:
+    def _hash(self, path: Path) -> str:
         if not path.is_file():
             raise UserError(_missing(path))
         status, name = path.stat(), str(path.absolute())
@@ -73,7 +76,17 @@ class Sources:
             self.pins[name] = _hub_commit(kind, repository, revision)
         self.save()
 
+    def folder(self, location: str) -> dict[str, str]:
+        if not Path(location).is_dir():
+            raise UserError(_missing(Path(location)))
+        return {str(file): self.hash(file) for file in files_under(Path(location)) if file.suffix != ".pyc"}
+
     def model(self, model: Model) -> Pretrained:
+        if (written := model.model_dump_json()) not in self.models:
+            self.models[written] = self._model(model)
+        return self.models[written]
+
+    def _model(self, model: Model) -> Pretrained:
         folder, revision, stamps = Path(model.path).expanduser(), None, {}
         if folder.is_dir():
             if model.revision:
@@ -88,7 +101,7 @@ class Sources:
             stamps = {path.name: stamp(path) for path in files}
         elif HUB_ID.fullmatch(model.path):
             content = revision = self.pin("model", model.path, model.revision)
-            folder = _hub_cache("model", model.path) / "snapshots" / revision
+            folder = hub_cache("model", model.path) / "snapshots" / revision
         else:
             raise UserError(_missing(folder))
         return Pretrained(
@@ -99,10 +112,11 @@ class Sources:
             stamps=stamps,
             dtype=model.dtype,
             chat_template=_chat_template(model.chat_template) if model.chat_template else None,
+            template_variables=model.template_variables,
             trust_remote_code=model.trust_remote_code,
         )
 
-    def data(self, location: str, revision: str | None, split: str | None, whole_folder: bool = False) -> Source:
+    def _data(self, location: str, revision: str | None, split: str | None, whole_folder: bool = False) -> Source:
         path = Path(location).expanduser()
         kind, skipped = "files", []
         if "://" in location:
@@ -146,7 +160,7 @@ def _of_split(files: list[Path], folder: Path, split: str | None) -> list[Path]:
     return [file for file in files if (split or "train") in splits[file]]
 
 
-def _hub_cache(kind: str, repository: str) -> Path:
+def hub_cache(kind: str, repository: str) -> Path:
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE) / f"{kind}s--{repository.replace('/', '--')}"
@@ -159,7 +173,7 @@ def _hub_commit(kind: str, repository: str, revision: str) -> str:
         return str(HfApi().repo_info(repository, revision=revision, repo_type=kind, timeout=20).sha)
     except Exception as error:  # The Hub's client raises its HTTP library's errors as well as its own.
         with suppress(OSError):
-            commit = (_hub_cache(kind, repository) / "refs" / revision).read_text().strip()
+            commit = (hub_cache(kind, repository) / "refs" / revision).read_text().strip()
             say(f"the Hub did not answer for {repository}; pinning the commit in the local cache, {commit[:12]}")
             return commit
         raise UserError(

@@ -1,6 +1,6 @@
 """Checks that a stage's rewards, and an evaluation's grader, can score the real rows."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
@@ -13,8 +13,8 @@ from fairl_steps.rewards.base import Completion
 from fairl_steps.rewards.combined import SCORERS
 from fairl_steps.rewards.graders import grader_for, reference_answer
 from fairl_steps.settings.methods import Ppo, Rl
-from fairl_steps.settings.rewards import Format, FunctionReward, ServerReward
-from fairl_steps.settings.specs import TrainSpec
+from fairl_steps.settings.rewards import Format, FunctionReward, ServerReward, TagCount
+from fairl_steps.settings.specs import Spec, TrainSpec
 
 # Answers that are no plain numbers take some milliseconds each, so only this many different ones are tried.
 ANSWERS_TRIED = 5000
@@ -42,15 +42,12 @@ def check_answers(settings: Any, name: str, rows: Iterable[tuple[str, Row]]) -> 
     return [f"{message} No reply to those can be right."] if faults else []
 
 
-def check_rewards(spec: TrainSpec, stage: Rl, data: StageData, chat: Chat) -> list[str]:
+def check_rewards(spec: Spec, rewards: list[Any], rows: Callable[[], Iterable[tuple[str, Row]]]) -> list[str]:
+    """`rows` gives each row with its origin, anew at each call."""
     findings = []
-    trial = [
-        Completion(str(reference_answer(e.extra["row"]) or "A trial reply."), e.extra["row"])
-        for e in islice(data.train, 2)
-    ]
-    for reward in stage.rewards:
-        rows = ((e.extra["origin"], e.extra["row"]) for examples in (data.train, data.validation) for e in examples)
-        findings += check_answers(reward, f"the reward {reward.title}", rows)
+    trial = [Completion(str(reference_answer(row) or "A trial reply."), row) for _, row in islice(rows(), 2)]
+    for reward in rewards:
+        findings += check_answers(reward, f"the reward {reward.title}", rows())
         if isinstance(reward, FunctionReward):
             SCORERS["function"](reward)(trial)
         elif isinstance(reward, ServerReward):
@@ -58,19 +55,27 @@ def check_rewards(spec: TrainSpec, stage: Rl, data: StageData, chat: Chat) -> li
                 SCORERS["url"](reward.model_copy(update={"retries": 0, "timeout": min(reward.timeout, 10)}))(trial)
             except Outage as error:
                 findings.append(f"{error} It has to be up when {spec.name} starts.")
-        elif isinstance(reward, Format) and not chat.decode(chat.encode(f"<{reward.think}>")):
-            raise UserError(
-                f"<{reward.think}> is a special token of this model, which rewards never see. Use other tags."
-            )
     for name, helper in spec.helpers.items():
         config = load_config(helper)
         if helper.stage is None and not (has_score_head(config) and config.num_labels == 1):
             raise UserError(f"{name} is not a reward model: it has no trained head that gives one score.")
-        vocabulary = load_chat(helper).tokenizer.get_vocab()
-        if isinstance(stage, Ppo) and name == stage.critic and vocabulary != chat.tokenizer.get_vocab():
+    return findings
+
+
+def check_rl(spec: TrainSpec, stage: Rl, data: StageData, chat: Chat) -> list[str]:
+    def rows() -> Iterable[tuple[str, Row]]:
+        return ((e.extra["origin"], e.extra["row"]) for examples in (data.train, data.validation) for e in examples)
+
+    findings = check_rewards(spec, stage.rewards, rows)
+    for reward in stage.rewards:
+        if isinstance(reward, Format | TagCount) and not chat.decode(chat.encode(f"<{reward.think}>")):
             raise UserError(
-                f"the critic reads the policy's tokens, but {name} has another vocabulary. Use `critic: policy`."
+                f"<{reward.think}> is a special token of this model, which rewards never see. Use other tags."
             )
+    critic = spec.helpers.get(stage.critic) if isinstance(stage, Ppo) else None
+    if critic and load_chat(critic).tokenizer.get_vocab() != chat.tokenizer.get_vocab():
+        fix = "Use `critic: policy`."
+        raise UserError(f"the critic reads the policy's tokens, but {critic.name} has another vocabulary. {fix}")
     if stage.method == "ppo" and stage.batch_size * stage.minibatches * stage.group_size == 1:
         findings.append("a rollout of one completion has nothing to be compared with. Raise `batch_size`.")
     return findings

@@ -1,6 +1,7 @@
 """Checks of a training stage that need its tokenizer, its model's architecture or TRL, but no weights."""
 
 import dataclasses
+import pkgutil
 import warnings
 from typing import Any
 
@@ -16,7 +17,6 @@ from fairl_steps.models.forward import obstacle
 from fairl_steps.models.loading import context_length, has_score_head, load_config
 from fairl_steps.settings.specs import TrainSpec
 from fairl_steps.train.arguments import trl_arguments
-from fairl_steps.train.methods import TRAINERS
 
 # Of GRPO's own arguments, only those of the rollout reach PPO.
 PPO_ARGUMENTS = (
@@ -28,7 +28,7 @@ PPO_ARGUMENTS = (
 
 
 def check_trainer_arguments(spec: TrainSpec, steps: int) -> None:
-    stage, method = spec.settings, TRAINERS[spec.settings.method]
+    stage, method = spec.settings, pkgutil.resolve_name(spec.settings.implementation)
     fields: dict[str, Any] = {field.name: field for field in dataclasses.fields(method.config_class)}
     general = {field.name for field in dataclasses.fields(method.config_class.__mro__[-2])}
     for name, value in stage.trainer.items():
@@ -124,7 +124,7 @@ def check_schedule(spec: TrainSpec, data: StageData, steps: int) -> list[str]:
     """Refuses a schedule that would train nothing, and returns warnings about one that trains less than it seems to."""
     stage, rows = spec.settings, len(data.train)
     warmup = stage.warmup_steps(steps)
-    if warmup >= steps:
+    if warmup >= steps and stage.long_warmup == "refuse":
         raise UserError(f"`warmup` takes {warmup} steps of {steps}, so the learning rate is never reached. Lower it.")
     if stage.schedule == "wsd" and warmup + stage.decay_steps(steps) > steps:
         raise UserError(f"`warmup` and `decay` together are longer than the {steps} steps. Lower one.")
@@ -143,6 +143,7 @@ def check_schedule(spec: TrainSpec, data: StageData, steps: int) -> list[str]:
         ((stage.save_steps or 0) > steps, f"`save_steps` is beyond the {steps} steps, so no checkpoint is written."),
         (rate > 100 * usual, f"a `learning_rate` of {rate:g} may wreck the model."),
         (rate < usual / 50, f"a `learning_rate` of {rate:g} will hardly change the model."),
+        (stage.snapshots >= steps, f"there are {stage.snapshots} `snapshots`, but only {steps} steps."),
         (narrow, "16-bit weights lose AdamW's small updates. Remove the model's `dtype`."),
         (lost > read / 10, f"{lost} of {read} rows are dropped."),
         (cut > read / 10, f"{cut} rows are cut, and will not teach the model to stop. Raise `max_length`."),

@@ -1,26 +1,41 @@
 """Check every job that is still to run, on its real rows, before any of them asks for a GPU."""
 
+import os
+import pkgutil
 import shutil
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+from requests.utils import get_netrc_auth
+
+from fairl_steps.data.held_out import held_out_sequences
 from fairl_steps.data.questions import encode_question, load_questions
-from fairl_steps.data.stored import ORIGIN
+from fairl_steps.data.stored import ORIGIN, own_columns, task_rows
 from fairl_steps.data.tokenized import load_stage_data
 from fairl_steps.data.values import describe
 from fairl_steps.errors import UserError
 from fairl_steps.files import write_json
-from fairl_steps.models.loading import has_score_head, load_chat, load_config
-from fairl_steps.models.serving import prompted_rows
+from fairl_steps.models.loading import context_length, has_score_head, load_chat, load_config
+from fairl_steps.models.responding import prompted_rows
 from fairl_steps.preflight import stages
-from fairl_steps.preflight.rewards import check_answers, check_rewards
+from fairl_steps.preflight.rewards import check_answers, check_rewards, check_rl
 from fairl_steps.progress import say
 from fairl_steps.settings.methods import Rl
 from fairl_steps.settings.packages import missing_packages
-from fairl_steps.settings.specs import ModelRef, PreflightSpec, TaskSpec, TrainSpec
-from fairl_steps.settings.tasks import Generative, MultipleChoice
+from fairl_steps.settings.services import expand
+from fairl_steps.settings.specs import EndpointRef, ModelRef, PreflightSpec, ScoreSpec, Spec, TaskSpec, TrainSpec
+from fairl_steps.settings.tasks import Generative, Loss, MultipleChoice, RewardTask
 from fairl_steps.train.estimates import estimate
+
+ROWS_TO_COME = {"summary": "its rows are checked once the responses that make them exist", "warnings": []}
+
+
+def _check_wandb_key() -> None:
+    server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
+    offline = os.environ.get("WANDB_MODE") in ("offline", "disabled")
+    if not (offline or os.environ.get("WANDB_API_KEY") or get_netrc_auth(server)):
+        raise UserError("`wandb` needs a key. Run `wandb login`, or export WANDB_API_KEY, or WANDB_MODE=offline.")
 
 
 def _check_model(model: ModelRef, attention: str | None) -> None:
@@ -33,19 +48,24 @@ def _check_model(model: ModelRef, attention: str | None) -> None:
         raise UserError("`attention: flash_attention_2` needs the package flash-attn. Install it, or use sdpa.")
 
 
-def check_stage(spec: TrainSpec) -> dict[str, Any]:
+def check_stage(spec: TrainSpec, has_rows: bool) -> dict[str, Any]:
     stage = spec.settings
     _check_model(spec.start, stage.attention)
     model, chat = stages.empty_model(spec), load_chat(spec.trained)
     stages.check_parallelism(spec, model)
     stages.add_adapter(spec, model)
-    data = load_stage_data(spec, chat)
+    if spec.wandb:
+        _check_wandb_key()
+    if not has_rows:
+        stages.check_trainer_arguments(spec, stage.max_steps or 1000)
+        return ROWS_TO_COME
+    data = load_stage_data(spec, chat, pkgutil.resolve_name(stage.implementation).encode)
     steps = stage.total_steps(len(data.train))
     stages.check_trainer_arguments(spec, steps)
     stages.check_lengths(spec, data, model)
     findings = stages.check_schedule(spec, data, steps)
     if isinstance(stage, Rl):
-        findings += check_rewards(spec, stage, data, chat)
+        findings += check_rl(spec, stage, data, chat)
     sizes = estimate(spec, model, data.longest, stage.gradient_checkpointing is not False)
     if (free := shutil.disk_usage(spec.scratch).free / 2**30) < sizes["scratch_gib"]:
         findings.append(
@@ -63,37 +83,78 @@ def check_stage(spec: TrainSpec) -> dict[str, Any]:
     return {"summary": "\n".join(lines), "warnings": findings, "rows": data.report, "steps": steps, **sizes}
 
 
-def check_task(spec: TaskSpec) -> dict[str, Any]:
-    settings, chat = spec.settings, load_chat(spec.model)
-    _check_model(spec.model, settings.attention)
-    if has_score_head(load_config(spec.model)):
-        raise UserError(f"{spec.model.name} is a reward model, and cannot answer prompts.")
+def _check_rewards_on(spec: TaskSpec | ScoreSpec, task: Generative, rewards: list[Any]) -> list[str]:
+    rows = [(row[ORIGIN], own_columns(row)) for row in task_rows(spec.store, spec.data, task)]
+    return check_answers(task, "this evaluation", rows) + check_rewards(spec, rewards, lambda: rows)
+
+
+def check_scoring(spec: ScoreSpec, has_rows: bool) -> dict[str, Any]:
+    if not has_rows:
+        return ROWS_TO_COME
+    return {
+        "summary": "its rewards can read the rows",
+        "warnings": _check_rewards_on(spec, spec.inference, spec.rewards),
+    }
+
+
+def _describe_prompts(spec: TaskSpec, model: ModelRef) -> str:
+    settings, chat = spec.settings, load_chat(model)
     if isinstance(settings, MultipleChoice):
         questions, examples = load_questions(spec.store / spec.data.id, settings)
         encode_question(questions[0], examples[questions[0]["subject"]], settings, chat)
-        return {"summary": f"{len(questions):,} questions in {len(examples)} subject(s)", "warnings": []}
-    assert isinstance(settings, Generative)
-    rows, requests = prompted_rows(spec, settings, chat)
-    findings = check_answers(settings, "this evaluation", ((row[ORIGIN], row) for row in rows))
-    notes = "".join(f"\n  note: {note} ({count:,})" for note, count in chat.notes.items())
-    longest = max(len(request.prompt) for request in requests)
-    return {"summary": f"{len(rows):,} prompts, the longest of {longest} tokens{notes}", "warnings": findings}
+        if settings.only_generates and settings.max_new_tokens >= (context_length(load_config(model)) or 10**9):
+            raise UserError("`max_new_tokens` leaves the model no room for a question. Lower it.")
+        return f"{len(questions):,} questions in {len(examples)} subject(s)"
+    if isinstance(settings, Loss):
+        _, groups, report = held_out_sequences(spec, settings, chat)
+        longest, context = max(len(s.ids) for group in groups for s in group), context_length(load_config(model))
+        if context and longest > context:
+            raise UserError(f"rows reach {longest} tokens, but the model reads {context}. Set `max_length: {context}`.")
+        return describe(report)
+    if isinstance(settings, Generative):
+        rows, requests = prompted_rows(spec, settings, chat)
+        notes = "".join(f"\n  note: {note} ({count:,})" for note, count in chat.notes.items())
+        return f"{len(rows):,} prompts, the longest of {max(len(one.prompt) for one in requests)} tokens{notes}"
+    return "the model can be loaded"
+
+
+def check_task(spec: TaskSpec, has_rows: bool) -> dict[str, Any]:
+    settings, model = spec.settings, spec.model
+    if isinstance(model, EndpointRef):
+        expand(model.settings.model_dump(include={"url", "headers", "api_key", "extra_body"}))
+    else:
+        _check_model(model, settings.attention)
+        if has_score_head(load_config(model)):
+            raise UserError(f"{model.name} is a reward model, and cannot answer prompts.")
+    if not has_rows:
+        return ROWS_TO_COME
+    summary = (
+        "an endpoint, which is not called yet" if isinstance(model, EndpointRef) else _describe_prompts(spec, model)
+    )
+    findings = []
+    if isinstance(settings, Generative):
+        findings = _check_rewards_on(spec, settings, settings.rewards if isinstance(settings, RewardTask) else [])
+    return {"summary": summary, "warnings": findings}
+
+
+def _kind_of(job: Spec) -> Any:
+    """Models that read text alike need one check of a task between them."""
+    if isinstance(job, TaskSpec) and isinstance(model := job.model, ModelRef):
+        return job.where, model.root.content, str(model.root.template), *model.added_tokens
+    return job.id
 
 
 def run(spec: PreflightSpec) -> dict[str, Any]:
-    checks: list[tuple[Any, Callable[[Any], dict[str, Any]]]] = [(stage, check_stage) for stage in spec.stages]
-    checks += [(task, check_task) for task in spec.tasks]
-    reports, mistakes, seen = {}, [], {}
+    checks: list[tuple[Any, Callable[[Any, bool], dict[str, Any]]]] = [(stage, check_stage) for stage in spec.stages]
+    checks += [(task, check_task) for task in spec.tasks] + [(job, check_scoring) for job in spec.scorings]
+    reports, mistakes, seen = {}, [], set()
     for job, check in checks:
         mistakes += missing_packages(job)
-        model = job.model if isinstance(job, TaskSpec) else None
-        # Models that read text alike need one check of a task between them.
-        alike = (job.where, model.root.content, model.root.chat_template, *model.added_tokens) if model else job.id
-        if alike in seen:
+        if _kind_of(job) in seen:
             continue
-        seen[alike] = job.name
+        seen.add(_kind_of(job))
         try:
-            reports[job.name] = report = check(job)
+            reports[job.name] = report = check(job, not set(spec.later).intersection(job.parents))
         except UserError as error:
             mistakes.append(f"{job.where}: {error}")
             continue

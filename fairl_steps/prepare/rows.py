@@ -15,6 +15,7 @@ from fairl_steps.data.stored import INDEX, ORIGIN, Columns, Writer
 from fairl_steps.data.text_files import NOT_TEXT
 from fairl_steps.data.values import MAX_ROW_BYTES, Dropped, Row, Tally, check_nesting, too_large
 from fairl_steps.errors import UserError, suggest
+from fairl_steps.prepare.responses import response_rows, roles_of
 from fairl_steps.progress import say
 from fairl_steps.settings.sources import Data
 from fairl_steps.settings.specs import PrepareSpec
@@ -63,13 +64,15 @@ def held_out(prompts: np.ndarray, groups: np.ndarray | None, wanted: int) -> np.
 
 
 def prepare_rows(spec: PrepareSpec, settings: Data) -> dict[str, Any]:
-    convert, tally, columns = Converter(settings), Tally(), Columns()
+    made, tally, columns = settings.responses, Tally(), Columns()
+    convert = Converter(settings.model_copy(update={"columns": roles_of(made)}) if made else settings)
     respell = convert.respell
+    rows = response_rows(spec, made, tally) if made else read_rows(spec.source, settings, set(respell.expected), tally)
     prompts, groups = array("Q"), array("Q")
     seen: set[int] = set()
     spool = spec.work / "rows.jsonl"
     with spool.open("wb") as file:
-        for place, read in islice(read_rows(spec.source, settings, set(respell.expected), tally), settings.limit):
+        for place, read in islice(rows, settings.limit):
             tally.rows_read += 1
             try:
                 check_nesting(read)
@@ -126,4 +129,5 @@ def prepare_rows(spec: PrepareSpec, settings: Data) -> dict[str, Any]:
     for writer in writers:
         writer.close()
     sizes = {"train": int((~validation).sum()), "validation": int(validation.sum())}
-    return {"shape": convert.shape and convert.shape.name, **tally.report(), **sizes, "columns": list(columns.types)}
+    shape = "responses" if made else convert.shape and convert.shape.name
+    return {"shape": shape, **tally.report(), **sizes, "columns": list(columns.types)}

@@ -3,13 +3,7 @@
 from pathlib import Path
 
 from fairl_steps.files import read_json
-
-
-def table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
-    )
+from fairl_steps.report.wording import Finding, difference, interval, score, table
 
 
 def overlap_warning(task: str, folder: Path) -> str | None:
@@ -20,24 +14,44 @@ def overlap_warning(task: str, folder: Path) -> str | None:
     return f"{counts} stand in the training data, the first at {report['examples'][0]['found_at']}."
 
 
+def _scores(folder: Path, evaluations: list[list[str]]) -> str:
+    cells: dict[str, dict[str, str]] = {}
+    headings: dict[str, str] = {}
+    for _, task, model in evaluations:
+        summary = read_json(folder / "evaluation" / task / model / "summary.json")
+        metric = summary["metric"]
+        headings[task] = f"{task} ({'' if metric == 'accuracy' else f'{metric}, '}n={summary['n']})"
+        cells.setdefault(model, {})[task] = (
+            f"{score(summary[metric], metric):>6} {interval(summary['interval'], metric)}"
+        )
+    rows = [[model, *(row.get(task, "-") for task in headings)] for model, row in cells.items()]
+    return "Scores, with 95% intervals:\n" + table([["model", *headings.values()], *rows])
+
+
+def _differences(comparisons: list[Finding]) -> str:
+    """The report has them all. Here a model is set against its parent, or else against base."""
+    shown: dict[tuple[str, str], Finding] = {}
+    for found in comparisons:
+        if found["roles"] != ["runner-up"]:
+            shown.setdefault((found["task"], found["model"]), found)
+    rows = [[c["task"], f"{c['model']} against {c['against']}", difference(c), c["verdict"]] for c in shown.values()]
+    return "Differences on the same questions:\n" + table(rows) if rows else ""
+
+
 def summarize(folder: Path, links: list[str]) -> str:
     """Each model's scores, and where the models and responses are, for the `links` that exist under `folder`."""
     present = [link.split("/") for link in links if (folder / link).exists()]
-    scores: dict[str, dict[str, str]] = {}
-    headings: dict[str, str] = {}
-    for _, task, model in (parts for parts in present if parts[0] == "evaluation"):
-        summary = read_json(folder / "evaluation" / task / model / "summary.json")
-        low, high = summary["interval"]
-        headings[task] = f"{task} (n={summary['n']})"
-        scores.setdefault(model, {})[task] = f"{summary['accuracy']:6.1%} [{low * 100:.1f}, {high * 100:.1f}]"
-    blocks = []
-    if scores:
-        rows = [[model, *(row.get(task, "-") for task in headings)] for model, row in scores.items()]
-        blocks.append("Accuracy, with 95% intervals:\n" + table([["model", *headings.values()], *rows]))
+    evaluations = [parts for parts in present if parts[0] == "evaluation" and "_snapshot-" not in parts[2]]
+    blocks = [_scores(folder, evaluations)] if evaluations else []
+    if ["report"] in present:
+        findings = read_json(folder / "report" / "findings.json")
+        blocks.append(_differences(findings["comparisons"]))
+        blocks.append("\n".join(f"{name} is {stage}." for name, stage in findings["best"].items()))
     for _, task in (parts for parts in present if parts[0] == "overlap"):
         if warning := overlap_warning(task, folder / "overlap" / task):
             blocks.append(f"Warning: {warning}")
     places = [["Model:", str(folder.joinpath(*parts))] for parts in present if parts[0] == "models"]
     places += [["Responses:", str(folder.joinpath(*p, "responses.jsonl"))] for p in present if p[0] == "inference"]
+    places += [["Report:", str(folder / "report.html")]] * (["report"] in present)
     blocks.append(table(places or [["Results:", str(folder)]]))
-    return "\n" + "\n\n".join(blocks) + "\n"
+    return "\n" + "\n\n".join(filter(None, blocks)) + "\n"

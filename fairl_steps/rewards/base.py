@@ -1,15 +1,15 @@
 """What every reward is: a function from completions, with the rows that they answer, to one number each."""
 
 import math
-import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from fairl_steps.data.messages import before_reply
+from fairl_steps.data.stored import RAW, own_columns
 from fairl_steps.data.values import Row
-from fairl_steps.errors import UserError, brief
+from fairl_steps.errors import brief
+from fairl_steps.settings.sources import Data
 
 
 @dataclass
@@ -19,27 +19,19 @@ class Completion:
     # False if the prompt holds its own markup.
     chat: bool = True
 
+    @classmethod
+    def of(cls, text: str, stored: Row, data: Data) -> "Completion":
+        """For a row as preparation has stored it."""
+        return cls(text, own_columns(stored), data.chat and not stored.get(RAW))
+
     @property
     def prompt(self) -> Any:
         """The row's prompt: text, or a list of messages."""
         messages = self.row.get("messages")
-        return before_reply(messages) if messages else self.row["prompt"]
+        return before_reply(messages) if messages else self.row.get("prompt") or self.row["text"]
 
 
 Scorer = Callable[[list[Completion]], list[float]]
-
-
-def expand(setting: Any) -> Any:
-    """A text, or a mapping of them, with each ${NAME} filled in from the environment."""
-
-    def value(match: re.Match[str]) -> str:
-        if match[1] not in os.environ:
-            raise UserError(f"the environment variable {match[1]} is not set. Export it before you start the run.")
-        return os.environ[match[1]].strip()
-
-    if isinstance(setting, dict):
-        return {name: expand(item) for name, item in setting.items()}
-    return re.sub(r"\$\{(\w+)\}", value, setting) if isinstance(setting, str) else setting
 
 
 def columns(completions: list[Completion]) -> dict[str, list[Any]]:

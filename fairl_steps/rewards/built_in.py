@@ -4,7 +4,7 @@ import re
 
 from fairl_steps.rewards.base import Completion, Scorer
 from fairl_steps.rewards.graders import grader_for, reference_answer
-from fairl_steps.settings.rewards import Format, Length, Regex, Reward
+from fairl_steps.settings.rewards import Format, Length, Regex, Reward, TagCount
 
 
 def graded(settings: Reward) -> Scorer:
@@ -23,6 +23,16 @@ def well_formed(settings: Format) -> Scorer:
         return float(all(text.count(tag) == 1 for tag in tags) and bool(pattern.fullmatch(text)))
 
     return lambda completions: list(map(score, completions))
+
+
+def tag_count(settings: TagCount) -> Scorer:
+    tags = [f"<{settings.think}>", f"</{settings.think}>", "<answer>", "</answer>"]
+
+    def score(text: str) -> float:
+        trailing = text.partition(tags[3])[2] if text.count(tags[3]) == 1 else ""
+        return 0.25 * sum(text.count(tag) == 1 for tag in tags) - 0.002 * len(trailing)
+
+    return lambda completions: [score(one.text) for one in completions]
 
 
 def matching(settings: Regex) -> Scorer:

@@ -1,15 +1,12 @@
 """A reward that a server gives. Nothing but a whole, finite answer ever counts as one."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import requests
-
 from fairl_steps.data.messages import as_turns
-from fairl_steps.errors import Outage, UserError, brief
-from fairl_steps.progress import say
-from fairl_steps.rewards.base import Completion, checked, columns, expand
+from fairl_steps.errors import brief
+from fairl_steps.jobs.http import Client
+from fairl_steps.rewards.base import Completion, checked, columns
 from fairl_steps.rewards.graders import reference_answer
 from fairl_steps.settings.rewards import ServerReward
 
@@ -28,8 +25,7 @@ def request_body(protocol: str, completions: list[Completion]) -> dict[str, Any]
 class ServerClient:
     def __init__(self, settings: ServerReward) -> None:
         self.settings = settings
-        self.url = expand(settings.url)
-        self.headers = expand(settings.headers)
+        self.client = Client(settings, "reward server", "Check `url`, `protocol` and `headers`.")
 
     def __call__(self, completions: list[Completion]) -> list[float]:
         size = self.settings.batch_size
@@ -39,37 +35,13 @@ class ServerClient:
 
     def _score(self, batch: list[Completion]) -> list[float]:
         settings = self.settings
-        body = expand(settings.extra_body) | request_body(settings.protocol, batch)
-        for attempt in range(settings.retries + 1):
-            try:
-                return self._ask(body, len(batch))
-            # Messages name the URL as the config wrote it, and never quote the library's, which hold it filled in.
-            except requests.RequestException as error:
-                fault = f"did not answer ({type(error).__name__})"
-            except ValueError as error:
-                fault = str(error)
-            if attempt < settings.retries:
-                say(f"the reward server {fault}; trying again", every_rank=True)
-                time.sleep(settings.backoff * 2**attempt)
-        raise Outage(f"the reward server at {settings.url} {fault}, in each of {settings.retries + 1} tries.")
-
-    def _ask(self, body: dict[str, Any], count: int) -> list[float]:
-        settings = self.settings
-        response = requests.post(
-            self.url, json=body, headers=self.headers, timeout=settings.timeout, allow_redirects=False
-        )
-        if response.status_code >= 500 or response.status_code in (408, 429):
-            raise ValueError(f"answered HTTP {response.status_code}")
-        if response.status_code >= 300:
-            fix = "Check `url`, `protocol` and `headers`."
-            raise UserError(f"the reward server at {settings.url} answered HTTP {response.status_code}. {fix}")
-        try:
-            reply = response.json()
-        except ValueError:
-            raise ValueError("answered with something other than JSON") from None
         field = settings.response_field or ("score" if settings.protocol == "paddlenlp" else "rewards")
-        if isinstance(reply, dict) and reply.get("error_code"):
-            raise ValueError(f"reported the error {brief(reply['error_code'])}")
-        if not isinstance(reply, dict) or field not in reply:
-            raise ValueError(f"answered without '{field}'")
-        return checked(reply[field], count)
+
+        def read(reply: Any) -> list[float]:
+            if isinstance(reply, dict) and reply.get("error_code"):
+                raise ValueError(f"reported the error {brief(reply['error_code'])}")
+            if not isinstance(reply, dict) or field not in reply:
+                raise ValueError(f"answered without '{field}'")
+            return checked(reply[field], len(batch))
+
+        return self.client.post(self.client.extra_body | request_body(settings.protocol, batch), read)

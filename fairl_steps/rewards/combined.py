@@ -14,6 +14,7 @@ SCORERS: dict[str, Callable[[Any], Scorer]] = {
     "exact_match": built_in.graded,
     "knights_knaves": built_in.graded,
     "format": built_in.well_formed,
+    "tag_count": built_in.tag_count,
     "regex": built_in.matching,
     "length": built_in.near_length,
     "function": user_function,

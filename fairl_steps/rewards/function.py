@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from fairl_steps.errors import UserError, suggest
-from fairl_steps.rewards.base import Completion, Scorer, checked, columns, expand
+from fairl_steps.rewards.base import Completion, Scorer, checked, columns
 from fairl_steps.settings.rewards import FunctionReward
+from fairl_steps.settings.services import expand
 
 
 def _raised(name: str, error: Exception) -> UserError:

@@ -3,11 +3,13 @@
 import json
 import re
 from dataclasses import dataclass
+from string import ascii_uppercase
 from typing import Any, Protocol
 
 from fairl_steps.data.values import Row
 from fairl_steps.rewards.base import answer_block
-from fairl_steps.rewards.maths import MathGrader
+from fairl_steps.rewards.letters import chosen_letter
+from fairl_steps.rewards.maths import MathGrader, final_answer
 from fairl_steps.settings import rewards, tasks
 
 
@@ -51,6 +53,36 @@ class ExactGrader:
         return found, any(same(found, core(one)) for one in (answer if isinstance(answer, list) else [answer]))
 
 
+class TaggedGrader(MathGrader):
+    def readable(self, answer: Any) -> bool:
+        return isinstance(answer, str) and self.grade(f"<answer>{final_answer(answer)[0]}</answer>", answer)[1]
+
+    def grade(self, response: str, answer: Any) -> tuple[str | None, bool]:
+        if (block := answer_block(response)) is None:
+            return None, False
+        gold = final_answer(answer)[0]
+        # As mathematics a word is a product of its letters, and equals all its anagrams.
+        if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}", gold) and "\\" not in gold:
+            return block.strip(), block.strip() == gold
+        return super().grade(response, answer)
+
+
+class LetterGrader:
+    LETTERS = ascii_uppercase[:10]
+
+    def expected(self, answer: Any) -> str | None:
+        """An answer is a letter, or an index from 0."""
+        spellings = {name: letter for n, letter in enumerate(self.LETTERS) for name in (letter, str(n))}
+        return spellings.get(str(answer).strip().upper())
+
+    def readable(self, answer: Any) -> bool:
+        return self.expected(answer) is not None
+
+    def grade(self, response: str, answer: Any) -> tuple[str | None, bool]:
+        found = chosen_letter(response, self.LETTERS)
+        return found, found is not None and found == self.expected(answer)
+
+
 class KnightsKnavesGrader:
     CLAIM = re.compile(r"\b(\w+) is (not )?an? (knight|knave)\b", re.IGNORECASE)
 
@@ -71,8 +103,12 @@ class KnightsKnavesGrader:
 
 def grader_for(settings: Any) -> Grader | None:
     """The grader of a reward or task, or None if it needs no answer."""
-    if isinstance(settings, rewards.Math | tasks.Gsm8k):
-        return MathGrader(getattr(settings, "timeout", 5.0))
+    if isinstance(settings, rewards.Math):
+        return (TaggedGrader if settings.tagged else MathGrader)(settings.timeout)
+    if isinstance(settings, tasks.Gsm8k):
+        return MathGrader()
+    if isinstance(settings, tasks.Letter):
+        return LetterGrader()
     if isinstance(settings, rewards.ExactMatch | tasks.ExactMatchTask):
         return ExactGrader(settings.ignore_case)
     return KnightsKnavesGrader() if isinstance(settings, rewards.KnightsKnaves) else None

@@ -19,6 +19,7 @@ from fairl_steps.rewards.base import answer_block
 DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
 NUMBER = re.compile(rf"(?:(?<![\w)])[-\u2212]\s?)?(?:\\?\$-?)?(?:{DIGITS}(?:\.\d+)?|(?<!\d)\.\d+)(?:/0*[1-9]\d*)?")
 FINAL_LINE = re.compile(r"(?:####|^A:|[Aa]nswer(?: is|:)\**:?)[ \t]*(\S.*)", re.MULTILINE)
+JSON_FIELD = re.compile(r'"answer"\s*:\s*(?:"((?:[^"\\]|\\.)*)"|([-\d.]+))')
 BEYOND_NUMBERS = re.compile(r"\\[A-Za-z]|[\^!\u221a\u03c0]|\de[-+]?\d")
 
 
@@ -46,6 +47,8 @@ def final_answer(text: str) -> tuple[str, str]:
     """The part of a text that holds its answer, and how it was marked: "boxed", "line" or not at all."""
     block = answer_block(text)
     text = text.rpartition("</think>")[2] if block is None else block
+    if fields := JSON_FIELD.findall(text):
+        text = "#### " + "".join(fields[-1]).replace("\\\\", "\\")
     if (boxed := _last_boxed(text)) is not None:
         return boxed.strip(), "boxed"
     lines = FINAL_LINE.findall(text)

@@ -1,21 +1,26 @@
-"""The whole config, and the checks of the names that its parts call each other by."""
+"""The whole config."""
 
 import re
 from collections.abc import Iterable
-from graphlib import CycleError, TopologicalSorter
+from graphlib import TopologicalSorter
 from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
-from fairl_steps.errors import suggest
 from fairl_steps.settings.base import Names, Settings, key, problem
-from fairl_steps.settings.methods import AnyStage, Rl
+from fairl_steps.settings.consistency import check_consistency
+from fairl_steps.settings.experiments import BestOrName, WandbOrProject
+from fairl_steps.settings.methods import AnyStage
 from fairl_steps.settings.resources import CpuResources, Resources
-from fairl_steps.settings.sources import DataOrPath, Model, ModelOrPath
+from fairl_steps.settings.rewards import reward_models
+from fairl_steps.settings.services import Endpoint
+from fairl_steps.settings.sources import AnyModel, DataOrPath, Model, ModelOrPath
 from fairl_steps.settings.tasks import AnyEvaluation, Inference, Task
+from fairl_steps.settings.training import Stage
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
-RESERVED = ("base", "all", "preflight", "policy", "none")
+RESERVED = ("base", "all", "preflight", "policy", "none", "report", "gates")
+NAMED = ("models", "stages", "best", "inference", "evaluation", "data")
 
 
 class Config(Settings):
@@ -29,42 +34,77 @@ class Config(Settings):
     scratch: str | None = key(None, "Where work in progress is kept; every node must see it. Default: in the store.")
     seed: int = key(0, "Seeds splits, training and sampling.", ge=0, lt=2**32)
     model: ModelOrPath | None = key(None, "The model called `base`. See [model](#model).")
-    models: dict[str, ModelOrPath] = key({}, "Further models by name, usable wherever `base` is.")
+    models: dict[str, AnyModel] = key({}, "Further models and [endpoints](#endpoints) by name, usable as `base` is.")
     data: dict[str, DataOrPath] = key({}, "Datasets by name. See [data](#data).")
     stages: dict[str, AnyStage] = key({}, "Training stages by name. See [stages](#stages).")
-    export: Names | None = key(None, "The stages whose merged model is linked under `models/`. Default: all.")
+    best: dict[str, BestOrName] = key({}, "Names for the best of several stages. See [best](#best).")
+    export: Names | None = key(None, "The stages to merge and link under `models/`. Default: all outside sweeps.")
     merge_resources: CpuResources = key(Resources(), "[Resources](#resources) of merge jobs, which run on the CPU.")
     inference: dict[str, Inference] = key({}, "Inference jobs by name. See [inference](#inference).")
-    evaluation: dict[str, AnyEvaluation] = key({}, "Evaluations by name. See [evaluation](#evaluation-mmlu).")
+    evaluation: dict[str, AnyEvaluation] = key({}, "Evaluations by name. See [evaluation](#evaluation).")
+    tensorboard: bool = key(False, "Also write training curves for TensorBoard, under `<results>/<name>/tensorboard`.")
+    wandb: WandbOrProject = key(None, "Also send them to Weights & Biases. See [wandb](#wandb).")
     rebuild_outdated: bool = key(False, "Rebuild results that a later fix to fairl would change.")
 
     @property
-    def pretrained(self) -> dict[str, Model]:
+    def pretrained(self) -> dict[str, Model | Endpoint]:
         return ({"base": self.model} if self.model else {}) | self.models
 
     @property
     def exported(self) -> list[str]:
-        return list(self.stages) if self.export is None else self.export
+        return [*self.stages, *self.best] if self.export is None else self.export
+
+    def stages_of(self, model: str) -> list[Stage]:
+        """The stages that a name can stand for: none, if it is a pretrained model's."""
+        names = self.best[model].of if model in self.best else [model]
+        return [self.stages[name] for name in names if name in self.stages]
 
     def models_of(self, task: Task) -> list[str]:
-        trained = [name for name, stage in self.stages.items() if stage.makes == "language"]
-        return task.models or (["base"] if self.model else []) + trained
+        trained = (name for name, stage in self.stages.items() if stage.makes == "language")
+        return task.models or [*["base"] * bool(self.model), *trained]
 
-    def trained_on(self, model: str) -> list[str]:
-        """The datasets of a stage and of all those that it descends from."""
-        stage = self.stages.get(model)
-        return self.trained_on(stage.start) + stage.datasets() if stage else []
+    def ancestry(self, models: Iterable[str]) -> list[Stage]:
+        """The stages among `models`, and all that they descend from."""
+        found: dict[str, list[Stage]] = {}
+        waiting = list(models)
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found[name] = self.stages_of(name)
+                waiting += [stage.start for stage in found[name]]
+        return [stage for stages in found.values() for stage in stages]
 
-    def stage_order(self) -> list[str]:
-        """The stages, each after those that it needs."""
-        graph = {name: [stage.start, *stage.helpers()] for name, stage in self.stages.items()}
-        return [name for name in TopologicalSorter(graph).static_order() if name in self.stages]
+    def order(self) -> list[tuple[str, str]]:
+        """Every dataset, stage, choice and task, as its section and name, each after those that it needs."""
+
+        def models(names: Iterable[str]) -> list[tuple[str, str]]:
+            return [("best" if n in self.best else "stages", n) for n in names if n not in self.pretrained]
+
+        graph: dict[tuple[str, str], list[tuple[str, str]]] = {}
+        for name, data in self.data.items():
+            made = data.responses
+            graph["data", name] = [("inference", made.of), *models(reward_models(made.rewards))] if made else []
+        for name, stage in self.stages.items():
+            graph["stages", name] = models([stage.start, *stage.helpers()]) + [("data", n) for n in stage.datasets()]
+        graph |= {("best", name): models(best.of) for name, best in self.best.items()}
+        for section in ("inference", "evaluation"):
+            for name, task in getattr(self, section).items():
+                rows = [("data", task.data)] if getattr(task, "data", None) else []
+                graph[section, name] = models(self.models_of(task) + task.helpers()) + rows
+        TopologicalSorter(graph).prepare()  # Raises if there is a loop.
+        # As far as possible in the order in which they are written, which tables then follow.
+        placed: dict[tuple[str, str], None] = {}
+        waiting = list(reversed(graph))
+        while waiting:
+            if needs := [need for need in graph[waiting[-1]] if need not in placed]:
+                waiting += reversed(needs)
+            else:
+                placed[waiting.pop()] = None
+        return list(placed)
 
     @model_validator(mode="before")
     @classmethod
     def _empty_sections(cls, data: Any) -> Any:
-        sections = ("models", "data", "stages", "inference", "evaluation")
-        return {k: v for k, v in data.items() if v is not None or k not in sections} if isinstance(data, dict) else data
+        return {k: v for k, v in data.items() if v is not None or k not in NAMED} if isinstance(data, dict) else data
 
     @model_validator(mode="after")
     def _names(self) -> Self:
@@ -74,7 +114,7 @@ class Config(Settings):
             if set(getattr(self, path)) & set("{}"):
                 raise problem("holds a brace, which Snakemake would read as a wildcard. Choose another.", path)
         taken: dict[str, str] = {}
-        for section in ("models", "stages", "inference", "evaluation", "data"):
+        for section in NAMED:
             for name in getattr(self, section):
                 if not NAME.fullmatch(name):
                     raise problem("a name may hold only letters, digits, '_', '-' and '.'.", section, name)
@@ -82,57 +122,5 @@ class Config(Settings):
                     raise problem(f"'{name}' is reserved. Choose another name.", section, name)
                 if section != "data" and taken.setdefault(name, section) != section:
                     raise problem(f"'{name}' is also a name under {taken[name]}. Rename one of them.", section, name)
+        check_consistency(self)
         return self
-
-    @model_validator(mode="after")
-    def _references(self) -> Self:
-        if not (self.data or self.stages or self.inference or self.evaluation):
-            raise problem("there is nothing to do. Add `data`, `stages`, `inference` or `evaluation`.")
-        for name, stage in self.stages.items():
-            self._model(stage.start, None if stage.makes == "reward" else "language", "stages", name, "from")
-            for helper in stage.helpers():
-                place = "critic" if helper == getattr(stage, "critic", None) else "rewards"
-                self._model(helper, "reward", "stages", name, place)
-            for dataset in stage.datasets():
-                place = "sft_data" if isinstance(stage, Rl) and dataset == stage.sft_data else "data"
-                _known(dataset, self.data, "dataset", "stages", name, place)
-            if not any(self.data[mix.name].validation for mix in stage.data):
-                for unused in filter(stage.changed, ("early_stopping", "eval_steps")):
-                    fix = f"Add `validation: 0.05` to data.{stage.data[0].name}."
-                    raise problem(f"needs validation rows. {fix}", "stages", name, unused)
-        try:
-            self.stage_order()
-        except CycleError as error:
-            loop = error.args[1]
-            raise problem(f"stages need each other in a loop: {' -> '.join(loop)}.", "stages", loop[0]) from None
-        for name in self.export or []:
-            _known(name, self.stages, "stage", "export")
-        for section in ("inference", "evaluation"):
-            for name, task in getattr(self, section).items():
-                self._task(task, section, name)
-        return self
-
-    def _task(self, task: Task, *where: str) -> None:
-        models = self.models_of(task)
-        if not models:
-            raise problem("has no model to run. Set `model` at the top level, or list `models` here.", *where)
-        if len(set(models)) < len(models):
-            raise problem("lists a model twice.", *where, "models")
-        for model in models:
-            self._model(model, "language", *where, "models")
-        if dataset := getattr(task, "data", None):
-            _known(dataset, self.data, "dataset", *where, "data")
-            if getattr(task, "split", None) == "validation" and not self.data[dataset].validation:
-                raise problem(f"data.{dataset} holds out no rows. Set its `validation`.", *where, "split")
-
-    def _model(self, name: str, kind: str | None, *where: str) -> None:
-        if name == "base" and self.model is None:
-            raise problem("needs `base`, but the config has no `model`. Add one, as a Hub id or a folder.", *where)
-        _known(name, [*self.pretrained, *self.stages], "model or stage", *where)
-        if kind and name in self.stages and self.stages[name].makes != kind:
-            raise problem(f"'{name}' makes a {self.stages[name].makes} model, but a {kind} model is needed.", *where)
-
-
-def _known(name: str, names: Iterable[str], noun: str, *where: str) -> None:
-    if name not in names:
-        raise problem(f"no {noun} is called '{name}'. {suggest(name, names)}", *where)

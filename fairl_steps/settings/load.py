@@ -1,24 +1,23 @@
-"""Reads YAML into settings, and words each mistake with its file, line, key and fix."""
+"""Reads YAML files, and the command line's changes to them, into settings."""
 
 import codecs
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from fairl_steps.errors import UserError, brief, suggest
-from fairl_steps.settings.base import Settings
-from fairl_steps.settings.config import Config
+from fairl_steps.settings.config import NAMED, Config
+from fairl_steps.settings.document import Document, Key
+from fairl_steps.settings.edits import with_key
 from fairl_steps.settings.resources import Site
+from fairl_steps.settings.sweeps import expand_sweeps
 
 DEFAULT_CONFIG = Path("config/config.yaml")
-S = TypeVar("S", bound=Settings)
-Key = tuple[str | int, ...]
+# The variable in which `fairl run` hands over its config and each `--set`, which Snakemake would parse in its own way.
+COMMAND = "FAIRL_COMMAND"
 
 
 class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -35,76 +34,6 @@ for tag, pattern in {
     "merge": r"<<",
 }.items():
     Loader.add_implicit_resolver(f"tag:yaml.org,2002:{tag}", re.compile(f"^(?:{pattern})$"), None)
-
-
-@dataclass
-class Document:
-    """Settings as they were written, and where each key stands."""
-
-    source: str
-    values: dict[str, Any] = field(default_factory=dict)
-    places: dict[Key, str] = field(default_factory=dict)
-
-    def update(self, other: "Document") -> None:
-        self.values = _merged(self.values, other.values)
-        self.places |= other.places
-
-    def locate(self, *key: str | int) -> str:
-        """Name a key for a message: `run.yaml, line 7: stages.dpo.beta`."""
-        place = next((self.places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self.places), self.source)
-        return f"{place}: {'.'.join(map(str, key))}" if key else place
-
-    def validate(self, model: type[S]) -> S:
-        try:
-            return model.model_validate(self.values)
-        except ValidationError as error:
-            raise UserError("\n".join(dict.fromkeys(map(self._explain, error.errors())))) from None
-
-    def _explain(self, error: ErrorDetails) -> str:
-        context, kind = error.get("ctx", {}), error["type"]
-        key = self._written(error["loc"][:-1] if kind == "missing" else error["loc"])
-        found = "a hidden value" if "headers" in key else brief(error["input"])
-        if kind == "fairl":
-            key, message = key + tuple(context["key"]), context["message"]
-        elif kind == "missing":
-            message = f"the key `{error['loc'][-1]}` is required."
-        elif kind == "union_tag_not_found":
-            message = f"the key `{context['discriminator'].strip(chr(39))}` is required."
-        elif kind == "union_tag_invalid":
-            key += (context["discriminator"].strip("'"),)
-            message = f"found '{context['tag']}'. {suggest(context['tag'], _quoted(context['expected_tags']))}"
-        elif kind == "literal_error":
-            message = f"found {found}. {suggest(str(error['input']), _quoted(context['expected']))}"
-        elif kind == "string_type" and error["input"] is not None:
-            message = f"found {found}, but this key takes text. If that is what you meant, put it in quotes."
-        elif kind in ("model_type", "dict_type", "model_attributes_type"):
-            message = f"found {found}, but this takes a mapping of keys to values."
-        else:
-            message = f"found {found}. {error['msg'].replace('Input should', 'It should')}."
-        return f"{self.locate(*key)}: {message}"
-
-    def _written(self, location: Key) -> Key:
-        """Pydantic's location, without the steps that it adds for unions and shorthands."""
-        key: Key = ()
-        value: Any = self.values
-        for position, part in enumerate(location):
-            if position and isinstance(location[position - 1], int) and part in ("model", "function", "url"):
-                continue
-            if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
-                key, value = (*key, part), value[part]  # type: ignore[index]
-        return key
-
-
-def _quoted(text: str) -> list[str]:
-    return re.findall("'([^']*)'", text)
-
-
-def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for name, value in over.items():
-        both = isinstance(value, Mapping) and isinstance(base.get(name), Mapping)
-        merged[name] = _merged(base[name], value) if both else value
-    return merged
 
 
 def _record_places(node: yaml.Node, path: Path, key: Key, places: dict[Key, str]) -> None:
@@ -166,13 +95,42 @@ def _with_parents(path: Path, children: tuple[Path, ...] = ()) -> Document:
     return document
 
 
-def load_config(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> tuple[Config, Document]:
-    """Read config files, each over those before it, and `overrides` over them all."""
-    document = Document(str(paths[-1]), {"name": paths[-1].stem})
+def _set(document: Document, assignment: str) -> None:
+    dotted, equals, text = assignment.partition("=")
+    if not (equals and dotted):
+        raise UserError(f"--set takes key=value, as in `--set stages.dpo.beta=0.2`, but was given '{dotted}'.")
+    try:
+        value = yaml.load(text, Loader)
+    except yaml.YAMLError:
+        raise UserError(f"--set {dotted}: the value is not valid YAML. Put text that holds ':' in quotes.") from None
+    section, _, rest = dotted.partition(".")
+    known = document.values.get(section)
+    if (
+        section in NAMED
+        and "." in rest
+        and isinstance(known, dict)
+        and not any(f"{rest}.".startswith(f"{n}.") for n in known)
+    ):
+        name = rest.partition(".")[0]
+        raise UserError(f"--set {dotted}: nothing under `{section}` is called '{name}'. {suggest(name, known)}")
+    document.values = with_key(document.values, dotted, value)
+    document.places[tuple(dotted.split("."))] = "the command line"
+    document.commanded.add(dotted)
+
+
+def load_config(
+    paths: Sequence[Path], overrides: Mapping[str, Any] | None = None, assignments: Sequence[str] = ()
+) -> tuple[Config, Document]:
+    """Read config files, each over those before it; then `overrides`, and then `assignments` such as `seed=1`."""
+    document = Document(str(paths[-1]), {"name": paths[-1].stem}) if paths else Document("the config")
     for path in paths:
         document.update(_with_parents(path))
     overrides = overrides or {}
-    document.update(Document("", dict(overrides), {(name,): "the command line" for name in overrides}))
+    place = "the command line" if paths else document.source
+    document.update(Document("", dict(overrides), {(name,): place for name in overrides}))
+    for assignment in assignments:
+        _set(document, assignment)
+    expand_sweeps(document)
     return document.validate(Config), document
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from fairl_steps.settings.base import Names, Untracked, as_list, key, problem, shorthand
 from fairl_steps.settings.generation import Sampling
-from fairl_steps.settings.rewards import AnyReward, ModelReward
+from fairl_steps.settings.rewards import RewardList, reward_models
 from fairl_steps.settings.training import Stage
 
 DpoLoss = Literal[
@@ -20,7 +20,7 @@ GrpoLoss = Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", 
 class Sft(Stage):
     """Supervised fine-tuning on replies or raw text."""
 
-    examples = "demonstration"
+    implementation = "fairl_steps.train.sft:Sft"
     learning_rates = (2e-5, 2e-4)
 
     method: Literal["sft"]
@@ -34,7 +34,8 @@ class Sft(Stage):
 class Dpo(Stage):
     """Direct preference optimisation. The reference is the model named in `from`."""
 
-    examples = "preference"
+    implementation = "fairl_steps.train.dpo:Dpo"
+    metrics = ("rewards/accuracies", "loss", "rewards/margins", "rewards/chosen", "logps/chosen")
     learning_rates = (1e-6, 1e-5)
 
     method: Literal["dpo"]
@@ -62,11 +63,36 @@ class Dpo(Stage):
         return self
 
 
+class Kto(Stage):
+    """Kahneman-Tversky optimisation, on rows with a good or bad `label`. The reference is the model named in `from`."""
+
+    implementation = "fairl_steps.train.kto:Kto"
+    metrics = ("loss", "rewards/chosen", "logps/chosen")
+    learning_rates = (1e-6, 1e-5)
+    method: Literal["kto"]
+    beta: float = key(0.1, "How firmly the model is held to the reference.", gt=0)
+    loss_type: Literal["kto", "apo_zero_unpaired"] = key("kto", "TRL's loss.")
+    desirable_weight: float = key(1.0, "Factor of a good row's loss. Raise it when those are few.", gt=0)
+    undesirable_weight: float = key(1.0, "Factor of a bad row's loss.", gt=0)
+    overlong: Literal["truncate", "drop"] = key("truncate", "What happens to a row that passes `max_length`.")
+
+    @property
+    def couples_rows(self) -> bool:
+        return self.loss_type == "kto"
+
+    @model_validator(mode="after")
+    def _has_rows_to_cross(self) -> Self:
+        if self.couples_rows and 1 in (self.batch_size, self.micro_batch_size):
+            raise problem("KTO estimates its KL from other rows' replies, so a batch needs at least 2 rows.")
+        return self
+
+
 class RewardModel(Stage):
     """A Bradley-Terry reward model. Pairs that pass `max_length` are dropped, since the score is read at the end."""
 
     makes = "reward"
-    examples = "comparison"
+    implementation = "fairl_steps.train.reward:RewardModel"
+    metrics = ("accuracy", "loss", "margin")
     learning_rates = (1e-5, 1e-4)
 
     method: Literal["reward"]
@@ -83,10 +109,10 @@ class RewardModel(Stage):
 class Rl(Stage, Sampling):
     """Keys of PPO, GRPO and GSPO, besides [generation](#generation)."""
 
-    examples = "prompt"
+    metrics = ("reward", "completions/mean_length", "completions/truncated")
     learning_rates = (1e-6, 1e-5)
 
-    rewards: Annotated[list[AnyReward], as_list] = key(..., "See [rewards](#rewards).", min_length=1)
+    rewards: RewardList = key(..., "See [rewards](#rewards).", min_length=1)
     schedule: Literal["constant", "linear", "cosine", "wsd"] = key("constant", "As for every stage.")
     temperature: float = key(1.0, "Of the rollouts, and of the log-probabilities in the loss.", gt=0)
     group_size: int = key(8, "Completions per prompt.", ge=2)
@@ -115,7 +141,7 @@ class Rl(Stage, Sampling):
         return super().datasets() + ([self.sft_data] if self.sft_data else [])
 
     def helpers(self) -> list[str]:
-        return [reward.model for reward in self.rewards if isinstance(reward, ModelReward)]
+        return reward_models(self.rewards)
 
     @model_validator(mode="after")
     def _rl_consistent(self) -> Self:
@@ -134,6 +160,8 @@ class Rl(Stage, Sampling):
 
 class Grpo(Rl):
     """Group relative policy optimisation."""
+
+    implementation = "fairl_steps.train.grpo:Grpo"
 
     method: Literal["grpo"]
     loss_type: GrpoLoss = key("dapo", "TRL's loss. `dapo` averages over the step's tokens, `grpo` over completions.")
@@ -166,6 +194,8 @@ class Gspo(Grpo):
 class Ppo(Rl):
     """Proximal policy optimisation."""
 
+    implementation = "fairl_steps.train.ppo:Ppo"
+
     method: Literal["ppo"]
     group_size: int = key(1, "Completions per prompt.", ge=1)
     beta: float = key(0.05, "The KL penalty that is taken from each token's reward.", ge=0)
@@ -190,6 +220,6 @@ class Ppo(Rl):
         return self
 
 
-Methods = Sft | Dpo | RewardModel | Grpo | Gspo | Ppo
+Methods = Sft | Dpo | Kto | RewardModel | Grpo | Gspo | Ppo
 AnyStage = Annotated[Methods, Field(discriminator="method")]
 METHODS: tuple[type[Stage], ...] = get_args(Methods)

@@ -9,12 +9,14 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
 from fairl_steps.settings.config import Config
+from fairl_steps.settings.experiments import Best, Gate, Wandb
 from fairl_steps.settings.generation import Sampling
 from fairl_steps.settings.methods import METHODS, Rl
 from fairl_steps.settings.resources import Resources, Site
 from fairl_steps.settings.rewards import REWARDS, Reward, Unhashable
-from fairl_steps.settings.sources import Data, Model
-from fairl_steps.settings.tasks import EVALUATIONS, Generative, Inference, Task
+from fairl_steps.settings.services import Endpoint, Service
+from fairl_steps.settings.sources import Data, Model, Responses
+from fairl_steps.settings.tasks import EVALUATIONS, Evaluation, Generative, Inference, OnRows, Task
 from fairl_steps.settings.training import EarlyStopping, Lora, Mix, Stage
 
 INTRODUCTION = """# Config reference
@@ -26,6 +28,13 @@ An unknown key is an error, and so is a key that could have no effect. For compl
 and `no` is text. `extends: other.yaml`, or a list of files, lays a config over others, key by key; those paths are
 relative to the config itself.
 """
+FINGERPRINTED = (Data, Responses, Lora, EarlyStopping, Mix, *METHODS, *REWARDS, Endpoint, Inference, *EVALUATIONS)
+SHORTHANDS = dict.fromkeys(["Model", "Data", "Mix", "Responses"], ("string",)) | {
+    "Lora": ("boolean",),
+    "EarlyStopping": ("boolean",),
+    "Best": ("string", "array"),
+    "Wandb": ("string", "boolean"),
+}
 
 
 def _tag(model: type[BaseModel], name: str) -> str:
@@ -38,20 +47,28 @@ def sections() -> dict[type[BaseModel], str]:
         Config: "## Top level",
         Model: "## model",
         Data: "## data",
+        Responses: "### responses",
         Stage: "## stages",
         Lora: "### lora",
         EarlyStopping: "### early_stopping",
         Mix: "### An entry of a stage's data",
         Rl: "### RL stages",
         **{method: f"### method: {_tag(method, 'method')}" for method in METHODS},
+        Best: "## best",
         Sampling: "## generation",
         Reward: "## rewards",
         Unhashable: "### Functions and servers",
         **{reward: f"### reward: {reward.kind}" for reward in REWARDS},
+        Service: "## servers",
+        Endpoint: "### endpoints",
         Task: "## Jobs that run a model",
+        OnRows: "### Jobs that read a dataset",
         Generative: "### Jobs that generate",
         Inference: "## inference",
-        **{task: f"## evaluation: {_tag(task, 'task')}" for task in EVALUATIONS},
+        Evaluation: "## evaluation",
+        Gate: "### gate",
+        **{task: f"### task: {_tag(task, 'task')}" for task in EVALUATIONS},
+        Wandb: "## wandb",
         Resources: "## resources",
         Site: "## site.yaml",
     }
@@ -102,8 +119,8 @@ def _with_shorthands(node: Any) -> Any:
             "/Mix" in json.dumps(node["items"])
         )
         return {"anyOf": [node, node["items"], *weights], **notes}
-    if target in ("Model", "Data", "Mix", "Lora", "EarlyStopping"):
-        return {"anyOf": [node, {"type": "boolean" if target in ("Lora", "EarlyStopping") else "string"}], **notes}
+    if target in SHORTHANDS:
+        return {"anyOf": [node, {"type": list(SHORTHANDS[target])}], **notes}
     if {"$ref": "#/$defs/Math"} in node.get("oneOf", []):
         return {"anyOf": [*node["oneOf"], {"enum": [r.kind for r in REWARDS if "name" in r.model_fields]}]}
     return node

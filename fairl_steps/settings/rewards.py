@@ -2,26 +2,12 @@
 
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
-from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Discriminator, Tag, field_validator, model_validator
 
 from fairl_steps.errors import brief, suggest
-from fairl_steps.settings.base import Names, Settings, Untracked, key, problem, shorthand
-
-SECRET_NAME = re.compile(
-    r"auth(?!or\b)|secret|passw|cookie|signature|credential|(api|access|hf).?(key|token)|(^|-)(key|token|sig)$",
-    re.IGNORECASE,
-)
-
-
-def _refuse_secrets(place: str, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            _refuse_secrets(place, value)
-        elif value and isinstance(value, str) and SECRET_NAME.search(name) and "${" not in value:
-            fix = "Put it in an environment variable, and write ${NAME} here."
-            raise problem(f"'{name}' looks like a secret, and settings are stored with the results. {fix}", place)
+from fairl_steps.settings.base import Names, Settings, Untracked, as_list, key, problem
+from fairl_steps.settings.services import Service, Version, refuse_secrets
 
 
 class Reward(Settings):
@@ -43,6 +29,7 @@ class Math(Reward):
     kind = "math"
     name: Literal["math"]
     timeout: Annotated[float, Untracked] = key(5.0, "Seconds for one comparison; a slower one scores 0.", gt=0)
+    tagged: bool = key(False, "Count only an answer block, and compare answers that are words as text.")
 
 
 class Format(Reward):
@@ -52,6 +39,14 @@ class Format(Reward):
     name: Literal["format"]
     think: str = key("think", "Name of the first tag.")
     answer: str = key("answer", "Name of the second tag.")
+
+
+class TagCount(Reward):
+    """0.25 for each of the four tags that stands once, less 0.002 for each character after the answer block."""
+
+    kind = "tag_count"
+    name: Literal["tag_count"]
+    think: str = key("think", "Name of the first tag. The second is `answer`.")
 
 
 class ExactMatch(Reward):
@@ -110,7 +105,7 @@ class ModelReward(Reward):
 class Unhashable(Reward):
     """Keys of rewards whose behaviour fairl cannot see all of."""
 
-    version: Annotated[str | None, shorthand(str, int, float)] = key(None, "Change it when the reward changes.")
+    version: Version = key(None, "Change it when the reward changes.")
     depends: Annotated[Names, Untracked] = key([], "Files whose content decides the reward.")
 
 
@@ -123,7 +118,7 @@ class FunctionReward(Unhashable):
 
     @model_validator(mode="after")
     def _no_secrets(self) -> Self:
-        _refuse_secrets("kwargs", self.kwargs)
+        refuse_secrets("kwargs", self.kwargs)
         return self
 
     @property
@@ -131,36 +126,19 @@ class FunctionReward(Unhashable):
         return self.label or self.function.rpartition(":")[2]
 
 
-class ServerReward(Unhashable):
-    """A reward server's score. With `version` set, the server can move without retraining anything."""
+class ServerReward(Service, Unhashable):
+    """A reward server's score. It also takes the keys of [servers](#servers)."""
 
     kind = "url"
-    url: Annotated[str, Untracked] = key(..., "Where to POST. `${NAME}` reads an environment variable.")
     protocol: Literal["fai-rl", "openrlhf", "paddlenlp"] = key("fai-rl", "The form of requests and replies.")
-    headers: Annotated[dict[str, str], Untracked] = key({}, "HTTP headers. Write secrets as `${NAME}`.")
-    extra_body: dict[str, Any] = key({}, "Further fields for each request.")
     response_field: str | None = key(None, "The reply's field that holds the rewards. Default: the protocol's.")
     batch_size: Annotated[int, Untracked] = key(32, "Completions per request.", ge=1)
-    concurrency: Annotated[int, Untracked] = key(4, "Requests at once, per process.", ge=1)
-    timeout: Annotated[float, Untracked] = key(60.0, "Seconds to wait for a reply.", gt=0)
-    retries: Annotated[int, Untracked] = key(5, "Further tries of a failed request.", ge=0)
-    backoff: Annotated[float, Untracked] = key(1.0, "Seconds before the first retry; each next wait doubles.", ge=0)
-
-    @model_validator(mode="after")
-    def _no_secrets(self) -> Self:
-        if not self.url.startswith(("http://", "https://", "${")):
-            raise problem("must begin with http:// or https://.", "url")
-        address = urlsplit(self.url)
-        query = dict(pair.partition("=")[::2] for pair in address.query.split("&"))
-        _refuse_secrets("url", query | {"password": address.netloc.rpartition("@")[0]})
-        _refuse_secrets("headers", self.headers)
-        _refuse_secrets("extra_body", self.extra_body)
-        return self
 
 
 Kinds = (
     Annotated[Math, Tag("math")]
     | Annotated[Format, Tag("format")]
+    | Annotated[TagCount, Tag("tag_count")]
     | Annotated[ExactMatch, Tag("exact_match")]
     | Annotated[Regex, Tag("regex")]
     | Annotated[Length, Tag("length")]
@@ -191,3 +169,8 @@ def _expand(value: Any) -> Any:
 
 
 AnyReward = Annotated[Kinds, Discriminator(_kind), BeforeValidator(_expand)]
+RewardList = Annotated[list[AnyReward], as_list]
+
+
+def reward_models(rewards: list[Any]) -> list[str]:
+    return [reward.model for reward in rewards if isinstance(reward, ModelReward)]

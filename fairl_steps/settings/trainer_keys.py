@@ -41,7 +41,7 @@ REFUSED = {
     "hub_* push_to_hub": "a job uploads nothing. Upload the exported folder with `hf upload`.",
     "resume_from_checkpoint ignore_data_skip restore_callback_*": "stages resume by themselves.",
     "logging_nan_inf_filter": "a loss that is not finite always stops the stage.",
-    "precompute_ref_*": "reference log-probabilities are computed with each step.",
+    "precompute_ref_*": "fairl computes each reference log-probability once, when it is first needed.",
     "sync_ref_model ref_model_*": "the reference is the stage named in `from`. Chain stages to move it.",
     "use_adaptive_entropy entropy_coef_* entropy_target": "its state is not kept in checkpoints. Use entropy_coef.",
     "label_smoothing_factor": "it needs every logit, and only the scored ones are computed.",

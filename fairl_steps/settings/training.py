@@ -74,8 +74,10 @@ class Stage(Settings):
         "max_completion_length": "max_new_tokens",
     }
     makes: ClassVar[Literal["language", "reward"]] = "language"
-    # The entry of `data.examples.ENCODERS` that turns its rows into tokens.
-    examples: ClassVar[str]
+    # Its trainer, as `module:class`.
+    implementation: ClassVar[str]
+    # What its validation measures, beginning with the metric that variants are compared by.
+    metrics: ClassVar[tuple[str, ...]] = ("loss", "mean_token_accuracy")
     # The default learning rates for full weights and for LoRA.
     learning_rates: ClassVar[tuple[float, float]]
 
@@ -87,6 +89,9 @@ class Stage(Settings):
     lora: Annotated[Lora | None, switch] = key(None, "See [lora](#lora). Without it all weights are trained.")
     quantize: Literal["nf4", "int8"] | None = key(None, "Quantise the frozen weights (QLoRA).")
     seed: Annotated[int | None, Untracked] = key(None, "Default: the config's `seed`.", ge=0, lt=2**32)
+    sweep: Annotated[dict[str, list[Any]], Untracked] = key(
+        {}, "Keys with values to try, as in `{beta: [0.05, 0.1], lora.r: [8, 16]}`: a variant for each combination."
+    )
 
     epochs: float = key(1.0, "Passes over the data.", gt=0)
     max_steps: int | None = key(None, "Optimizer steps to take, instead of `epochs`.", ge=1)
@@ -97,6 +102,9 @@ class Stage(Settings):
         "cosine", "Shape of the learning rate after warm-up. `wsd` holds it, then decays linearly."
     )
     warmup: float = key(0.03, "Warm-up: a share of the steps below 1, or a count.", ge=0)
+    long_warmup: Annotated[Literal["refuse", "allow"], Untracked] = key(
+        "refuse", "What to do about a warm-up that outlasts the stage."
+    )
     decay: float = key(0.1, "Length of the decay of `wsd`: a share of the steps below 1, or a count.", gt=0)
     min_lr_ratio: float = key(0.0, "Where the decay ends, as a share of `learning_rate`.", ge=0, le=1)
     weight_decay: float = key(0.0, "AdamW's weight decay.", ge=0)
@@ -110,6 +118,8 @@ class Stage(Settings):
     micro_batch_size: Annotated[int | None, Untracked] = key(
         None, "Fixed rows per forward pass. Losses that couple rows depend on it, and default to 8.", ge=1
     )
+    snapshots: int = key(0, "Keep the weights at this many evenly spaced steps, for an evaluation's `curve`.", ge=0)
+    snapshot_steps: int | None = key(None, "Keep the weights every so many steps instead.", ge=1)
     trainer: dict[str, Any] = key({}, "Further arguments for the method's TRL config.")
 
     micro_batch_tokens: Annotated[int | None, Untracked] = key(
@@ -165,6 +175,16 @@ class Stage(Settings):
     def decay_steps(self, total: int) -> int:
         return int(self.decay) if self.decay >= 1 else math.ceil(self.decay * total)
 
+    def snapshot_schedule(self, total: int) -> list[int]:
+        if self.snapshot_steps:
+            return list(range(self.snapshot_steps, total + 1, self.snapshot_steps))
+        return [math.ceil(n * total / (self.snapshots + 1)) for n in range(1, self.snapshots + 1)]
+
+    @property
+    def curve_points(self) -> int:
+        """How many snapshots come before the last step, where that is known without reading the data."""
+        return ((self.max_steps or 1) - 1) // self.snapshot_steps if self.snapshot_steps else self.snapshots
+
     def datasets(self) -> list[str]:
         """Every name under `data` that the stage reads."""
         return [mix.name for mix in self.data]
@@ -180,6 +200,7 @@ class Stage(Settings):
         if self.lora and self.lora.dropout and self.method != "sft":
             raise problem("has no effect: this method compares passes, so it runs without dropout.", "lora", "dropout")
         self.refuse(["epochs"], self.max_steps is None, "with `max_steps`")
+        self.refuse(["snapshots"], self.snapshot_steps is None, "with `snapshot_steps`")
         self.refuse(["decay"], self.schedule == "wsd", "unless `schedule` is wsd")
         self.refuse(["min_lr_ratio"], self.schedule != "constant", "with a constant `schedule`")
         self.refuse(["save_minutes"], not (self.save_steps or self.save_epochs), "with `save_steps` or `save_epochs`")

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from trl import DPOConfig, DPOTrainer
 
-from fairl_steps.data.examples import Example
+from fairl_steps.data.examples import Example, preference
 from fairl_steps.files import hash_value
 from fairl_steps.models import hardware
 from fairl_steps.models.forward import batch_of, serve_log_probs
 from fairl_steps.models.head import OUTPUTS
-from fairl_steps.models.offload import on_device
 from fairl_steps.train.loop import Loop
 from fairl_steps.train.setup import Setup
 from fairl_steps.train.steps import Part
@@ -18,6 +17,7 @@ from fairl_steps.train.steps import Part
 
 class Dpo(Loop, DPOTrainer):
     config_class = DPOConfig
+    encode = preference
     # The reference's log-probabilities of chosen and rejected, by a hash of the pair.
     known: dict[str, list[float]]
 
@@ -25,12 +25,16 @@ class Dpo(Loop, DPOTrainer):
     def options(stage: Any) -> dict[str, Any]:
         return {name: getattr(stage, name) for name in ("beta", "loss_type", "loss_weights", "label_smoothing")}
 
+    @staticmethod
+    def captions(example: Example) -> list[str]:
+        return ["chosen", "rejected"]
+
     @classmethod
     def create(cls, setup: Setup) -> Loop:
-        args = setup.arguments(cls)
+        args = setup.arguments()
         # With an adapter TRL needs no second model. Otherwise it is given ours, or it would load one by name.
         reference = setup.reference()
-        trainer: Dpo = setup.build(cls, args, ref_model=reference)
+        trainer: Dpo = setup.build(args, ref_model=reference)
         outputs = tuple(name for name in OUTPUTS if name != "log_sum_sq_probs" or trainer.use_weighting)
         serve_log_probs(setup.model, outputs=outputs)
         if reference:
@@ -71,12 +75,9 @@ class Dpo(Loop, DPOTrainer):
         if not pairs:
             return {}
         names, examples, mine = list(pairs), list(pairs.values()), {}
-        with on_device(self.ref_model, self.setup.offloads_frozen):
+        with self.running_reference() as reference:
             for indices in self.deal(examples, self.setup.stage.fixed_micro_batch):
                 batch = self._prepare_input(self.collate([examples[n] for n in indices or [0]]))
-                sides = torch.stack(self.compute_ref_log_probs(self.ref_model or self.model, batch), 1)
+                sides = torch.stack(self.compute_ref_log_probs(reference, batch), 1)
                 mine |= {names[n]: values for n, values in zip(indices, sides.tolist(), strict=False)}
-        if self.setup.model.is_activation_checkpointing:
-            # TRL turns checkpointing off and on around the reference, which adds one more hook each time.
-            self.setup.model.disable_input_require_grads()
         return {name: values for theirs in hardware.gather(mine) for name, values in theirs.items()}

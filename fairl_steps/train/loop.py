@@ -11,13 +11,14 @@ from typing import Any
 from transformers import PrinterCallback, Trainer
 
 from fairl_steps.errors import Failure, Interrupted, OutOfTime, UserError
-from fairl_steps.files import read_json_or, write_json
+from fairl_steps.files import link_tree, read_json_or, write_json
 from fairl_steps.models import hardware
 from fairl_steps.progress import Progress, say
 from fairl_steps.train.checkpoints import Checkpoints, Clock, all_ranks_write
 from fairl_steps.train.diagnostics import Diagnostics
 from fairl_steps.train.journal import Averages, Journal
 from fairl_steps.train.state import State
+from fairl_steps.train.trackers import Trackers
 
 
 @dataclass
@@ -51,6 +52,8 @@ class Loop(State):
         timed = read_json_or(setup.spec.progress_file, {})
         self.clock = Clock(setup.stage, setup.steps_per_epoch, setup.layout.deadline, timed)
         self.diagnostics = Diagnostics(setup.stage, work, setup.steps)
+        self.trackers = Trackers(setup.spec, index["step"], setup.running)
+        self.snapshot_steps = set(setup.stage.snapshot_schedule(setup.steps)) - {setup.steps}
         self.asked_to_stop = False
         earlier = {n: signal.signal(n, self._note_signal) for n in (signal.SIGTERM, signal.SIGINT)}
         try:
@@ -86,6 +89,9 @@ class Loop(State):
         self._log(
             step, float(grad_norm.full_tensor() if hasattr(grad_norm, "full_tensor") else grad_norm or 0), learning_rate
         )
+        if step in self.snapshot_steps:
+            with all_ranks_write(self._snapshot(step) / self._kind) as folder:
+                self.write_weights(folder)
         try:
             self._validate_if_due(step)
         except Failure:
@@ -127,15 +133,15 @@ class Loop(State):
             self.state.epoch = step / setup.steps_per_epoch
             line = window.means() | {"learning_rate": learning_rate, "epoch": self.state.epoch}
             self.journal.add("metrics", [{"step": step} | line])
-            self._track(line)
+            self._track(step, line)
             self.position.unlogged = {}
         self.progress.update(
             step, ", ".join(f"{name} {metrics[name]:.4g}" for name in ("loss", "reward") if name in metrics)
         )
 
-    def _track(self, metrics: dict[str, float]) -> None:
-        """Hand metrics to the trackers that `trainer: {report_to: ...}` names."""
-        Trainer.log(self, dict(metrics))
+    def _track(self, step: int, metrics: dict[str, float]) -> None:
+        self.trackers.log(step, metrics)
+        Trainer.log(self, dict(metrics))  # For the trackers that `trainer: {report_to: ...}` names.
         self.state.log_history.clear()
 
     def _validate_if_due(self, step: int) -> None:
@@ -146,7 +152,7 @@ class Loop(State):
         position.validated = step
         metrics = {f"eval_{name}": value for name, value in measured.items()}
         self.journal.add("validation", [{"step": step} | metrics])
-        self._track(metrics)
+        self._track(step, metrics)
         shown = [
             f"{name} {measured[name]:.4g}"
             for name in ("loss", "reward", "accuracy", "rewards/accuracies")
@@ -169,6 +175,13 @@ class Loop(State):
             say(f"stopping early: validation has not improved since step {position.best_step}")
             self.control.should_training_stop = True
 
+    @property
+    def _kind(self) -> str:
+        return "adapter" if self.setup.stage.lora else "model"
+
+    def _snapshot(self, step: int) -> Path:
+        return self.setup.spec.work / "snapshots" / f"step-{step}"
+
     def _best(self, step: int | None) -> Path:
         return self.setup.spec.work / f"best-{step}"
 
@@ -190,14 +203,21 @@ class Loop(State):
 
     def _publish(self) -> dict[str, Any]:
         output, best_step = self.setup.spec.output, self.position.best_step
-        weights = output / ("adapter" if self.setup.stage.lora else "model")
+        weights = output / self._kind
         if best_step is None:
             with all_ranks_write(weights) as folder:
                 self.write_weights(folder)
         elif hardware.rank() == 0:
             say(f"keeping the weights of step {best_step}, which validated best")
             shutil.copytree(self._best(best_step), weights)
+        snapshots = sorted(step for step in self.snapshot_steps if step <= self.state.global_step)
         if hardware.rank() == 0:
+            for step in snapshots:
+                link_tree(self._snapshot(step), output / "snapshots" / f"step-{step}")
             self.journal.publish(output)
             self.diagnostics.publish(output)
-        return {"steps": best_step or self.state.global_step, "steps_run": self.state.global_step}
+        return {
+            "steps": best_step or self.state.global_step,
+            "steps_run": self.state.global_step,
+            "snapshots": snapshots,
+        }

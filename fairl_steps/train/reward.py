@@ -4,7 +4,7 @@ from typing import Any
 
 from trl import RewardConfig, RewardTrainer
 
-from fairl_steps.data.examples import Example
+from fairl_steps.data.examples import Example, comparison
 from fairl_steps.models.forward import batch_of, serve_scores
 from fairl_steps.train.loop import Loop
 from fairl_steps.train.setup import Setup
@@ -12,15 +12,20 @@ from fairl_steps.train.setup import Setup
 
 class RewardModel(Loop, RewardTrainer):
     config_class = RewardConfig
+    encode = comparison
     validates_at_start = False  # A new head scores everything 0.
 
     @staticmethod
     def options(stage: Any) -> dict[str, Any]:
         return {"center_rewards_coefficient": stage.center_rewards_coefficient}
 
+    @staticmethod
+    def captions(example: Example) -> list[str]:
+        return ["chosen", "rejected"]
+
     @classmethod
     def create(cls, setup: Setup) -> Loop:
-        trainer: RewardModel = setup.build(cls, setup.arguments(cls))
+        trainer: RewardModel = setup.build(setup.arguments())
         if setup.stage.freeze_embeddings:
             setup.model.get_input_embeddings().requires_grad_(False)
         serve_scores(setup.model)

@@ -11,7 +11,7 @@ from torch import Tensor
 from trl import GRPOConfig, GRPOTrainer
 from trl.models.utils import prepare_deepspeed
 
-from fairl_steps.data.examples import Example
+from fairl_steps.data.examples import Example, prompt
 from fairl_steps.models import hardware
 from fairl_steps.models.forward import batch_of, serve_log_probs
 from fairl_steps.models.offload import on_device
@@ -33,6 +33,7 @@ class Rl(Loop, GRPOTrainer):
     """A method gives `assess`, which adds to each completion whatever its loss will need."""
 
     config_class = GRPOConfig
+    encode = prompt
     goal = ("reward", 1)
 
     rollouts: Rollouts
@@ -59,8 +60,8 @@ class Rl(Loop, GRPOTrainer):
     @classmethod
     def create(cls, setup: Setup) -> Loop:
         rollouts = Rollouts(setup)
-        args = setup.arguments(cls, **rollouts.vllm_arguments(setup.running))
-        trainer: Rl = setup.build(cls, args, reward_funcs=rollouts.rewards)
+        args = setup.arguments(**rollouts.vllm_arguments(setup.running))
+        trainer: Rl = setup.build(args, reward_funcs=rollouts.rewards)
         # Set only now, or TRL would load a reference by name.
         trainer.beta = setup.stage.beta
         serve_log_probs(setup.model, setup.stage.temperature, ("log_probs", "entropy"))

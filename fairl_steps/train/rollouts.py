@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -11,8 +10,7 @@ from trl.models.utils import unwrap_model_for_generation
 
 from fairl_steps.data.chat import Sequence
 from fairl_steps.data.examples import Example
-from fairl_steps.errors import Failure, UserError
-from fairl_steps.files import hash_file
+from fairl_steps.errors import Failure
 from fairl_steps.jobs.launch import free_port
 from fairl_steps.models import hardware, vllm
 from fairl_steps.models.adapters import merged_for_now
@@ -21,8 +19,7 @@ from fairl_steps.models.loading import plain_folder, stop_tokens
 from fairl_steps.models.sampling import Request
 from fairl_steps.progress import say
 from fairl_steps.rewards.base import Completion
-from fairl_steps.rewards.combined import Rewards
-from fairl_steps.rewards.model import ModelScorer
+from fairl_steps.rewards.loading import load_rewards
 from fairl_steps.train.setup import Setup
 
 
@@ -31,12 +28,8 @@ class Rollouts:
 
     def __init__(self, setup: Setup) -> None:
         self.setup, spec = setup, setup.spec
-        for path, planned in spec.files.items():
-            if not Path(path).is_file() or hash_file(Path(path)) != planned:
-                raise UserError(f"{path} has changed since the run began. Run again to train with its new content.")
         self.stops = stop_tokens(spec.trained, setup.chat)
-        options = (spec.store, setup.budget, setup.stage.share_prefixes, setup.offloads_frozen)
-        self.rewards = Rewards(setup.stage.rewards, lambda name: ModelScorer(spec.helpers[name], *options))
+        self.rewards = load_rewards(spec, setup.stage.rewards, setup.budget, setup.stage.share_prefixes)
 
     def vllm_arguments(self, running: ExitStack) -> dict[str, Any]:
         """TRL's arguments for vLLM. Starts its server, if it has GPUs of its own, for as long as `running` lasts."""

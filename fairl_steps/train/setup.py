@@ -1,5 +1,6 @@
 """Everything that a stage's trainer is built from: its data, model, arguments and place among the ranks."""
 
+import pkgutil
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
@@ -26,11 +27,12 @@ class Setup:
     def __init__(self, spec: TrainSpec) -> None:
         self.spec, self.layout = spec, Layout.current()
         self.stage: Any = spec.settings
+        self.method = pkgutil.resolve_name(self.stage.implementation)
         hardware.claim_device(self.layout)
         if self.stage.deterministic:
             enable_full_determinism(spec.seed)
         self.chat = load_chat(spec.trained)
-        self.data = load_stage_data(spec, self.chat)
+        self.data = load_stage_data(spec, self.chat, self.method.encode)
         self.steps_per_epoch: int = self.stage.steps_for(len(self.data.train))
         self.steps: int = self.stage.total_steps(len(self.data.train))
         self.budget = hardware.token_budget(self.stage.micro_batch_tokens, learning=True)
@@ -50,9 +52,9 @@ class Setup:
     def offloads_frozen(self) -> bool:
         return "frozen" in self.spec.resources.offload
 
-    def arguments(self, method: Any, **own: Any) -> Any:
+    def arguments(self, **own: Any) -> Any:
         """The TRL config. Models that are loaded after it is made are sharded as the strategy says."""
-        values = trl_arguments(method, self.spec, self.steps, self.precision) | own | self.stage.trainer
+        values = trl_arguments(self.method, self.spec, self.steps, self.precision) | own | self.stage.trainer
         if self.layout.uses_deepspeed:
             values["deepspeed"] = deepspeed_config(self.spec)
             if not torch.cuda.is_available():
@@ -62,7 +64,7 @@ class Setup:
         elif self.layout.strategy == "fsdp" and torch.cuda.is_available() and not dist.is_initialized():
             # Offloaded gradients are clipped on the CPU, which NCCL alone cannot reduce over.
             dist.init_process_group("cuda:nccl,cpu:gloo", timeout=timedelta(seconds=values["ddp_timeout"]))
-        args = method.config_class(**values)
+        args = self.method.config_class(**values)
         if self.layout.context_parallel > 1:
             self.context_group = dist.new_subgroups(self.layout.context_parallel)[0]
         return args
@@ -79,7 +81,7 @@ class Setup:
             model._is_distributed_loading_by_transformers = True  # Or the trainer would move it whole, and wrap it.
         return model
 
-    def build(self, trainer_class: Any, args: Any, **own: Any) -> Any:
+    def build(self, args: Any, **own: Any) -> Any:
         """Load the model and make the trainer, which adds the adapter."""
         stage, scorer = self.stage, self.stage.makes == "reward"
         self.model = model = self.load(self.spec.start, scorer)
@@ -95,7 +97,7 @@ class Setup:
         # TRL wants a dataset, though the loop never reads it.
         placeholder = Dataset.from_dict({"prompt": [""], "input_ids": [[0]], "labels": [[0]]})
         own |= {"model": model, "args": args, "train_dataset": placeholder, "processing_class": self.chat.tokenizer}
-        trainer = trainer_class(peft_config=lora, **own)
+        trainer = self.method(peft_config=lora, **own)
         trainer.setup = self
         self.widen(model)
         if stage.gradient_checkpointing is None and args.activation_checkpointing and self._activations_fit():

@@ -4,7 +4,7 @@ from typing import Any
 
 from trl import SFTConfig, SFTTrainer
 
-from fairl_steps.data.examples import Example
+from fairl_steps.data.examples import Example, demonstration
 from fairl_steps.models.forward import batch_of, serve_log_probs
 from fairl_steps.train.loop import Loop
 from fairl_steps.train.setup import Setup
@@ -12,6 +12,7 @@ from fairl_steps.train.setup import Setup
 
 class Sft(Loop, SFTTrainer):
     config_class = SFTConfig
+    encode = demonstration
 
     @staticmethod
     def options(stage: Any) -> dict[str, Any]:
@@ -19,7 +20,7 @@ class Sft(Loop, SFTTrainer):
 
     @classmethod
     def create(cls, setup: Setup) -> Loop:
-        trainer: Sft = setup.build(cls, setup.arguments(cls))
+        trainer: Sft = setup.build(setup.arguments())
         serve_log_probs(setup.model, outputs=("log_probs", "entropy", "is_top1"))
         return trainer
 

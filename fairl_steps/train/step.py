@@ -8,14 +8,13 @@ from fairl_steps.models import hardware
 from fairl_steps.models.forward import is_shared
 from fairl_steps.models.saving import check_weights
 from fairl_steps.settings.specs import TrainSpec
-from fairl_steps.train.methods import TRAINERS
 from fairl_steps.train.setup import Setup
 
 
 def run(spec: TrainSpec) -> dict[str, Any]:
     setup = Setup(spec)
     with setup.running:
-        trained = TRAINERS[spec.settings.method].create(setup).fit()
+        trained = setup.method.create(setup).fit()
     if hardware.rank() == 0:
         check_weights(spec.output / ("adapter" if spec.settings.lora else "model"))
         write_json(spec.output / "rows.json", setup.data.report)

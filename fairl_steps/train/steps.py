@@ -7,7 +7,7 @@ are cut and on however many ranks.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from fairl_steps.data.examples import Example
+from fairl_steps.data.examples import Encoder, Example
 from fairl_steps.models.forward import is_shared
+from fairl_steps.models.offload import on_device
 from fairl_steps.models.tree import cut
 from fairl_steps.train.journal import Averages
 from fairl_steps.train.schedules import epoch_batch
@@ -52,9 +53,10 @@ def metrics_stay_local(accelerator: Any) -> Iterator[None]:
 
 
 class Steps(Trainer):
-    """A method gives `config_class`, `options`, `create` and `collate`, and `size` unless it averages over rows."""
+    """A method gives `config_class`, `encode`, `options`, `create`, `collate` and, unless it averages rows, `size`."""
 
     config_class: Any
+    encode: ClassVar[Encoder]
     setup: Setup
     averages: Averages
 
@@ -62,6 +64,11 @@ class Steps(Trainer):
     def options(stage: Any) -> dict[str, Any]:
         """The method's own keys, as arguments for its TRL config."""
         raise NotImplementedError
+
+    @staticmethod
+    def captions(example: Example) -> list[str]:
+        """What `fairl show` says of each of an example's sequences."""
+        return [""] * len(example.sequences)
 
     @classmethod
     def create(cls, setup: Setup) -> Any:
@@ -87,6 +94,15 @@ class Steps(Trainer):
 
     def method_loss(self, model: Any, examples: list[Example]) -> Tensor:
         return super().compute_loss(model, self._prepare_input(self.collate(examples)))
+
+    @contextmanager
+    def running_reference(self) -> Iterator[Any]:
+        """Gives the model to pass to TRL's `compute_ref_log_probs`, which turns an adapter off by itself."""
+        with on_device(self.ref_model, self.setup.offloads_frozen):
+            yield self.ref_model or self.model
+        if self.setup.model.is_activation_checkpointing:
+            # TRL turns checkpointing off and on around the reference, which adds one more hook each time.
+            self.setup.model.disable_input_require_grads()
 
     def deal(self, examples: list[Example], fixed: int | None = None) -> list[list[int]]:
         """This rank's micro-batches, as indices. Every rank gets equally many, so some may be empty."""

@@ -1,0 +1,1 @@
+"""The step that picks the best of several stages."""

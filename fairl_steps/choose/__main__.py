@@ -1,0 +1,3 @@
+from fairl_steps.jobs.entry import main
+
+main()

@@ -1,0 +1,125 @@
+"""`fairl reproduce`: makes a model again from its manifest alone, and says what comes out differently."""
+
+import json
+import os
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fairl_steps.cli.options import places_of
+from fairl_steps.errors import UserError
+from fairl_steps.files import atomic, files_under, hash_value
+from fairl_steps.jobs.launch import run_workers
+from fairl_steps.jobs.store import Manifest, Store, read_manifest
+from fairl_steps.jobs.supervisor import packages, run_here, supervise
+from fairl_steps.plan.fingerprint import VERSIONS, fingerprint
+from fairl_steps.plan.sources import Sources
+from fairl_steps.progress import quiet, say
+from fairl_steps.report.wording import table
+from fairl_steps.settings.sources import Model
+from fairl_steps.settings.specs import SPECS, FetchSpec, Spec
+
+
+def _locate(arguments: Namespace) -> Path:
+    given = Path(arguments.model)
+    if given.exists():
+        return given.parent if given.is_file() else given
+    if "/" not in arguments.model:
+        folder = places_of(arguments).folder
+        for place in (folder / "models" / given, folder / "stages" / given):
+            if place.exists():
+                return place
+    raise UserError(f"'{given}' is neither a model's folder nor a finished stage. Try results/<name>/models/<stage>.")
+
+
+def _inputs_now(specs: list[Spec], sources: Sources) -> list[str]:
+    """Points the specs at their files and models as they are today, and returns what differs from then."""
+    differences = []
+    for spec in specs:
+        for files in (spec.files, spec.source.files if hasattr(spec, "source") else {}):
+            for path, then in files.items():
+                files[path] = sources.hash(Path(path))
+                differences += [f"{path} has changed"] * (files[path] != then)
+        for root in (model.root for model in spec.models()):
+            now = sources.model(Model(path=root.path, revision=root.revision))
+            differences += [f"the model {root.path} has changed"] * (now.content != root.content)
+            root.folder, root.stamps, root.content = now.folder, now.stamps, now.content
+    return list(dict.fromkeys(differences))
+
+
+def _specs(made: dict[str, Manifest], store: Path, suffix: str) -> list[Spec]:
+    text = json.dumps([record["spec"] for record in made.values()])
+    for artifact in made:
+        text = text.replace(f'"{artifact}"', f'"{artifact}{suffix}"')
+    own = {"store": store, "scratch": store / ".scratch", "tensorboard": None, "wandb": None}
+    return [SPECS[values["step"]].model_validate(values | own) for values in json.loads(text)]
+
+
+def _build(spec: Spec, hardware: dict[str, Any] | None) -> None:
+    for root in (model.root for model in spec.models() if model.root.revision):
+        places = {"store": spec.scratch / "checks", "scratch": spec.scratch, "where": spec.where, "version": 1}
+        artifact = fingerprint("fetch", 1, {"folder": str(root.folder)})
+        with quiet():
+            run_here(FetchSpec(name="fetch", step="fetch", id=artifact, model=root, **places))
+    if hardware:  # On a CPU the number of threads decides the order of sums, and so the last bits.
+        os.environ["OMP_NUM_THREADS"] = str(hardware["threads"] * hardware["world_size"] // hardware["nodes"])
+    with atomic(file := spec.scratch / f"{spec.id}.json") as written:
+        written.write(spec.model_dump_json())
+    say(f"making {spec.name}")
+    supervise(spec, partial(run_workers, spec, file))
+
+
+def _largest_difference(old: Path, new: Path) -> float | None:
+    from safetensors.torch import load_file
+
+    largest = []
+    for file in (file for file in files_under(new) if file.suffix == ".safetensors"):
+        if not (original := old / file.relative_to(new)).exists():
+            return None
+        ours, theirs = load_file(file), load_file(original)
+        if {name: ours[name].shape for name in ours} != {name: theirs[name].shape for name in theirs}:
+            return None
+        largest += [float((ours[name].float() - theirs[name].float()).abs().max()) for name in ours]
+    return max(largest)
+
+
+def reproduce(arguments: Namespace) -> None:
+    """Make a model again from its manifest, in a new store, and say what differs in data, packages or weights."""
+    folder = _locate(arguments)
+    manifest = read_manifest(folder)
+    if manifest is None or manifest["step"] not in ("train", "merge"):
+        raise UserError(f"{folder} holds no manifest.json of a model that fairl has made.")
+    made = manifest["ancestors"] | {manifest["id"]: manifest}
+    store = arguments.store or Path("results", ".reproduced", manifest["id"])
+    if any(store.glob("*")) and not (store / ".reproduction").exists():
+        raise UserError(f"{store} is not empty, so it would prove nothing. Give --store a new folder.")
+
+    sources = Sources(store)
+    if changed := _inputs_now(specs := _specs(made, store, ""), sources):
+        # Results of other inputs must not take the fingerprints of the originals.
+        specs = _specs(made, store, f"-{hash_value([spec.model_dump_json() for spec in specs])[:8]}")
+        _inputs_now(specs, sources)
+    now, versions = packages(), [pair for record in made.values() for pair in record["packages"].items()]
+    moved = [f"{name} was {then} and is {now.get(name, 'absent')}" for name, then in versions if now.get(name) != then]
+    moved += [f"a fix has changed {s.name}" for s in specs if VERSIONS.get(s.id.partition("-")[0], 1) != s.version]
+    print(f"Data and models: {'; '.join(changed) or 'the same'}")
+    print(f"Packages: {'; '.join(dict.fromkeys(moved)) or 'the same'}", flush=True)
+
+    store.mkdir(parents=True, exist_ok=True)
+    (store / ".reproduction").touch()
+    rows = []
+    for spec, record in zip(specs, made.values(), strict=True):
+        _build(spec, record.get("hardware"))
+        again = Store(store).open(spec.id)[1]
+        devices = [(side.get("hardware") or {}).get("device") for side in (record, again)]
+        note = "it ran on {}, and now on {}".format(*devices) if devices[0] != devices[1] else ""
+        rows.append([spec.name, "the same" if again["output_hash"] == record["output_hash"] else "differs", note])
+    rebuilt = store / specs[-1].id
+    print("", table(rows), "", sep="\n")
+    if rows[-1][1] == "differs":
+        gap = _largest_difference(folder, rebuilt)
+        raise UserError(
+            f"the weights differ{'' if gap is None else f' by up to {gap:.2g}'}. The new ones are in {rebuilt}."
+        )
+    print(f"The weights are the same, bit for bit. The new ones are in {rebuilt}.")

@@ -1,0 +1,64 @@
+"""The commands that look after a store: `verify` and `gc`."""
+
+from argparse import Namespace
+
+from humanfriendly import format_size
+
+from fairl_steps.cli.options import places_of
+from fairl_steps.errors import UserError
+from fairl_steps.files import files_under
+from fairl_steps.jobs.store import MANIFEST, damaged_files, read_manifest
+from fairl_steps.plan.garbage import delete, garbage, needs_of, size_of
+from fairl_steps.plan.links import PATTERNS
+from fairl_steps.report.wording import table
+
+
+def verify(arguments: Namespace) -> None:
+    """Check every file in the store against the hash that it was made with."""
+    plan, faults, files = places_of(arguments), [], 0
+    folders = sorted(plan.store.root.glob("[!.]*-*/"))
+    if not folders:
+        raise UserError(f"there is nothing in {plan.store.root} to verify. Name the config whose results you mean.")
+    for folder in folders:
+        if (manifest := read_manifest(folder)) is None:
+            faults.append(f"{folder / MANIFEST} is missing or cannot be read.")
+            continue
+        files += len(manifest["outputs"])
+        for name in damaged_files(folder, manifest, trust_stamps=False):
+            fault = "has changed" if (folder / name).exists() else "is missing"
+            faults.append(f"{folder / name} {fault}. Restore it, or rebuild it with `-R {manifest['name']}`.")
+        known = {folder / name for name in (*manifest["outputs"], MANIFEST)}
+        faults += [
+            f"{file} is not part of this result. Move it elsewhere."
+            for file in files_under(folder)
+            if file not in known
+        ]
+    links = (link for pattern in PATTERNS for link in plan.folder.glob(pattern) if link.is_symlink())
+    faults += [f"{link} leads to a result that is gone." for link in links if not link.exists()]
+    if faults:
+        raise UserError("\n".join([f"{len(faults)} fault(s) in {plan.store.root}:", *faults]))
+    print(f"All {files} files of {len(folders)} results match their hashes.")
+
+
+def gc(arguments: Namespace) -> None:
+    """List what no experiment needs: unlinked results, abandoned checkpoints and merge caches."""
+    plan = places_of(arguments)
+    for record, folder in needs_of(plan).missing.items():
+        if arguments.forget_missing:
+            record.unlink()
+        else:
+            print(
+                f"Keeping all of the experiment in {folder}, which cannot be seen. If it is gone, add --forget-missing."
+            )
+    found = garbage(plan, needs_of(plan))
+    if not found:
+        print(f"Everything in {plan.store.root} is needed.")
+        return
+    sizes = {folder: size_of(folder) for folder in found}
+    print(table([[format_size(sizes[folder]), what, str(folder)] for folder, what in found.items()]))
+    if not arguments.delete:
+        print(f"\n{format_size(sum(sizes.values()))} in all. Nothing is deleted without --delete.")
+        return
+    # Measuring takes time, in which a run may have started.
+    deleted = [folder for folder in garbage(plan, needs_of(plan)) if folder in found and delete(plan.store, folder)]
+    print(f"\nDeleted {len(deleted)} folder(s), and freed {format_size(sum(map(sizes.__getitem__, deleted)))}.")

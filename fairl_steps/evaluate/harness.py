@@ -1,0 +1,67 @@
+"""Any task of lm-evaluation-harness. lm-eval asks and scores, and fairl reads its results."""
+
+import json
+import math
+from statistics import fmean
+from typing import Any
+
+from fairl_steps.data.harness import load_tasks
+from fairl_steps.errors import UserError, suggest
+from fairl_steps.evaluate.statistics import Scored, Z, accuracy, mean
+from fairl_steps.files import hash_value
+from fairl_steps.models import serving
+from fairl_steps.models.loading import load_chat
+from fairl_steps.settings.specs import TaskSpec
+from fairl_steps.settings.tasks import LmEval
+
+
+def _run(spec: TaskSpec, settings: LmEval) -> dict[str, Any]:
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+
+    model = HFLM(serving.load_stock(spec), tokenizer=load_chat(spec.weights).tokenizer, batch_size=settings.batch_size)
+    results = simple_evaluate(
+        model,
+        tasks=[settings.name],
+        task_manager=load_tasks(settings)[0],
+        num_fewshot=settings.shots,
+        limit=settings.limit,
+        apply_chat_template=settings.chat,
+        bootstrap_iters=1000,
+        use_cache=str(spec.work / "requests"),  # So that a job that is killed goes on where it stopped.
+        **{f"{name}_seed": 1234 + spec.seed for name in ("numpy_random", "torch_random", "fewshot_random")},
+    )
+    # Its results hold numpy's numbers and functions.
+    return dict(json.loads(json.dumps(results, default=lambda value: getattr(value, "tolist", value.__str__)())))
+
+
+def evaluate(spec: TaskSpec, settings: LmEval) -> Scored:
+    found = _run(spec, settings)
+    own = found["results"].get(settings.name, {})
+    figures = [name for name, value in own.items() if "," in name and "_stderr" not in name and value != "N/A"]
+    if not figures:
+        raise UserError(
+            f"{settings.name} gives no overall score. Name one of its tasks: {', '.join(found['samples'])}."
+        )
+    chosen = next((name for name in figures if settings.metric in (None, name, name.partition(",")[0])), None)
+    if chosen is None:
+        raise UserError(f"{settings.name} has no metric '{settings.metric}'. {suggest(str(settings.metric), figures)}")
+    metric, _, kept = chosen.partition(",")
+    logged = [(task, one) for task, ones in sorted(found["samples"].items()) for one in ones if one["filter"] == kept]
+    samples = [
+        {"subject": task, "index": one["doc_id"], "prompt": one["arguments"][0][0], "answer": one["target"]}
+        | {"prediction": one["filtered_resps"], metric: one.get(metric)}
+        for task, one in logged
+    ]
+
+    values: list[Any] = [sample[metric] for sample in samples]
+    is_mean = all(isinstance(value, int | float) for value in values) and math.isclose(fmean(values), own[chosen])
+    scores = list(map(float, values)) if is_mean else None
+    error = own.get(f"{metric}_stderr,{kept}")
+    interval = [own[chosen] - Z * error, own[chosen] + Z * error] if isinstance(error, float) else None
+    summary = {"metric": metric, "n": len(samples), metric: own[chosen], "interval": interval}
+    if scores:
+        summary |= accuracy(scores) if set(scores) <= {0, 1} else mean(metric, scores)
+    higher = next((task[metric] for task in found["higher_is_better"].values() if metric in task), True)
+    summary |= {"higher_is_better": higher is not False, "results": found["results"], "versions": found["versions"]}
+    return Scored(summary, samples, scores, hash_value([one["doc_hash"] for _, one in logged]))

@@ -1,0 +1,36 @@
+"""Held-out loss: the mean negative log-probability of the tokens that SFT would train on."""
+
+import math
+
+from fairl_steps.data.held_out import held_out_sequences
+from fairl_steps.data.stored import INDEX, input_columns
+from fairl_steps.data.values import describe
+from fairl_steps.evaluate.statistics import Scored, mean
+from fairl_steps.files import hash_value
+from fairl_steps.models import serving
+from fairl_steps.models.likelihood import log_likelihoods
+from fairl_steps.models.loading import load_chat
+from fairl_steps.progress import say
+from fairl_steps.settings.specs import TaskSpec
+from fairl_steps.settings.tasks import Loss
+
+ROWS_PER_PART = 128
+
+
+def evaluate(spec: TaskSpec, settings: Loss) -> Scored:
+    rows, groups, report = held_out_sequences(spec, settings, load_chat(spec.weights))
+    say(describe(report))
+    model, budget = serving.load_model(spec), serving.budget_of(spec)
+    parts = serving.in_parts(spec, groups, ROWS_PER_PART, "row", lambda part: log_likelihoods(model, part, budget))
+    sums, tokens = [-sum(values) for values in parts], [sum(sum(s.trained[1:]) for s in group) for group in groups]
+    loss, usual = sum(sums) / sum(tokens), sum(tokens) / len(rows)
+    # The loss is a ratio of two sums over rows. To first order, it varies as the mean of these does.
+    scores = [loss + (total - loss * count) / usual for total, count in zip(sums, tokens, strict=True)]
+    samples = [
+        input_columns(row) | {"index": row[INDEX], "loss": total / count, "tokens": count}
+        for row, total, count in zip(rows, sums, tokens, strict=True)
+    ]
+    summary = mean("loss", scores) | {"higher_is_better": False, "perplexity": math.exp(loss), "tokens": sum(tokens)}
+    # A loss per token means something else under another tokenizer.
+    basis = hash_value([[row[INDEX] for row in rows], tokens])
+    return Scored(summary | {"dropped": report["dropped"]}, samples, scores, basis)

@@ -1,0 +1,1 @@
+"""The step that fails a run whose gates do not hold."""

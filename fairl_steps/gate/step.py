@@ -1,0 +1,16 @@
+"""Fail if the report has found a gate that does not hold. It is the last job, so every result is kept."""
+
+from typing import Any
+
+from fairl_steps.errors import UserError
+from fairl_steps.files import read_json
+from fairl_steps.progress import say
+from fairl_steps.settings.specs import Spec
+
+
+def run(spec: Spec) -> dict[str, Any]:
+    verdicts = read_json(spec.store / spec.parents[0] / "findings.json")["gates"]
+    if failed := [verdict["message"] for verdict in verdicts if not verdict["passed"]]:
+        raise UserError("\n".join([*failed, "Every model and result is kept, and the report has been written."]))
+    say(f"all {len(verdicts)} checks hold")
+    return {}

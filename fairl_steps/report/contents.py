@@ -1,0 +1,101 @@
+"""What the page's script draws and searches: curves, and each model's responses. Both are thinned to stay quick."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from string import ascii_uppercase
+from typing import Any
+
+from fairl_steps.data.messages import as_turns, before_reply
+from fairl_steps.files import read_jsonl
+from fairl_steps.report.findings import Findings
+from fairl_steps.report.tables import linked
+from fairl_steps.settings.specs import ReportSpec
+
+POINTS = 300
+LONGEST_TEXT = 2000
+# For all of one job's questions and responses.
+MOST_CHARACTERS = 12_000_000
+
+
+def _thinned(points: list[tuple[int, float]]) -> list[list[float]]:
+    """Steps, and the mean value over each stretch of them."""
+    size = math.ceil(len(points) / POINTS)
+    stretches = [points[start : start + size] for start in range(0, len(points), size)]
+    return [[part[-1][0] for part in stretches], [float(f"{fmean(v for _, v in part):.5g}") for part in stretches]]
+
+
+def curves(spec: ReportSpec) -> dict[str, dict[str, Any]]:
+    """By sweep or stage, then by stage, then by metric."""
+    groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, artifact in linked(spec, "stages").items():
+        series = defaultdict(list)
+        for book in ("metrics", "validation"):
+            file = spec.store / artifact / f"{book}.jsonl"
+            for line in read_jsonl(file) if file.exists() else []:
+                for metric, value in line.items():
+                    is_own = metric.startswith("eval_") == (book == "validation")
+                    if is_own and metric not in ("step", "epoch") and math.isfinite(value):
+                        series[metric].append((line["step"], value))
+        groups[spec.notes[name].sweep or name][name] = {metric: _thinned(points) for metric, points in series.items()}
+    return groups
+
+
+def _text(value: Any) -> str:
+    text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= LONGEST_TEXT else f"{text[: LONGEST_TEXT // 2]} […] {text[-LONGEST_TEXT // 2 :]}"
+
+
+def _asked(sample: dict[str, Any]) -> str:
+    if isinstance(sample.get("choices"), list) and "subject" in sample:
+        choices = (f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, sample["choices"], strict=False))
+        return _text("\n".join([f"[{sample['subject']}] {sample['question']}", *choices]))
+    prompt = next((sample[name] for name in ("prompt", "messages", "conversations", "text") if sample.get(name)), "")
+    turns = as_turns(prompt, "user")
+    if not (isinstance(prompt, list) and all(isinstance(turn, dict) and "role" in turn for turn in turns)):
+        return _text(prompt)
+    return _text("\n".join(f"{turn['role']}: {_text(turn.get('content'))}" for turn in before_reply(turns)))
+
+
+def _first_samples(file: Path) -> Iterator[dict[str, Any]]:
+    with file.open("rb") as lines:
+        yield from (one for one in map(json.loads, lines) if not one.get("sample") or "response" not in one)
+
+
+def _within_budget(samples: Iterator[dict[str, Any]], answers: list[Iterator[str]]) -> dict[str, Any]:
+    questions, expected, rows, size = [], [], [], 0
+    for sample, *given in zip(samples, *answers, strict=False):
+        questions.append(_asked(sample))
+        expected.append(_text(sample.get("answer")))
+        rows.append(list(map(_text, given)))
+        if (size := size + len(questions[-1]) + sum(map(len, rows[-1]))) > MOST_CHARACTERS:
+            break
+    total = len(questions) + sum(1 for _ in samples)
+    return {"questions": questions, "expected": expected, "answers": list(zip(*rows, strict=True)), "total": total}
+
+
+def responses(spec: ReportSpec, findings: Findings) -> dict[str, dict[str, Any]]:
+    """For each job its questions, and each model's answer and score. Of several samples, the first is shown."""
+    jobs: dict[str, dict[str, Any]] = {}
+    for task, results in findings.results.items():
+        first = next(iter(results.values()))
+        comparable = {model: result for model, result in results.items() if result.basis == first.basis}
+        samples = _first_samples(spec.store / first.id / "samples.jsonl")
+        if any(first.answers):
+            job = _within_budget(samples, [iter(result.answers) for result in comparable.values()])
+            shown = (islice(result.scores or [], len(job["questions"])) for result in comparable.values())
+            job["scores"] = [[int(s) if s == int(s) else round(s, 4) for s in scores] for scores in shown]
+            facts = {"metric": first.summary["metric"], "higher": first.summary["higher_is_better"]}
+            jobs[task] = job | facts | {"models": list(comparable)}
+    files: dict[str, dict[str, Path]] = defaultdict(dict)
+    for path, artifact in linked(spec, "inference").items():
+        name, _, model = path.partition("/")
+        files[name][findings.proper(model)] = spec.store / artifact / "responses.jsonl"
+    for name, models in files.items():
+        answers: list[Iterator[str]] = [(one["response"] for one in _first_samples(file)) for file in models.values()]
+        jobs[name] = _within_budget(_first_samples(next(iter(models.values()))), answers) | {"models": list(models)}
+    return jobs

@@ -1,0 +1,218 @@
+"use strict";
+// Users' text reaches the page only as text nodes, and reaches Plotly only through `plain`.
+const data = JSON.parse(document.getElementById("data").textContent);
+const COLOURS = ["#2563c9", "#e07b00", "#1d9150", "#c5352b", "#7b52c7", "#0f8f9c", "#b5468f", "#7a7f22", "#5f6b7c", "#8a5a34"];
+const ROWS_AT_ONCE = 25;
+
+const colour = (number) => COLOURS[number % COLOURS.length];
+const distinct = (values) => [...new Set(values)];
+const written = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+const plain = (value) => written(value).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const rounded = (value) => (value === undefined ? "" : String(Number(value.toPrecision(4))));
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function select(label, options, chosen, onchange) {
+  const made = element("select", { ariaLabel: label, onchange }, ...options.map((name) => new Option(name, name)));
+  made.value = options.includes(chosen) ? chosen : options[0];
+  return made;
+}
+
+function card(section, ...children) {
+  return document.getElementById(section).appendChild(element("div", { className: "card" }, ...children));
+}
+
+// A plot is drawn when it comes into view, so that the page opens at once however many it has.
+const undrawn = new Map();
+const observer = new IntersectionObserver(
+  (entries) => entries.filter((entry) => entry.isIntersecting).forEach(({ target }) => {
+    observer.unobserve(target);
+    undrawn.get(target)();
+    undrawn.delete(target);
+  }),
+  { rootMargin: "300px" },
+);
+
+function plot(title, traces, layout = {}) {
+  const box = element("div", { className: "plot" });
+  const common = {
+    title: { text: plain(title), font: { size: 13 }, x: 0.01 },
+    margin: { l: 48, r: 12, t: 30, b: 38 },
+    font: { family: "system-ui, sans-serif", size: 11 },
+    showlegend: false,
+    xaxis: { title: { text: "step", standoff: 4 }, zeroline: false },
+    yaxis: { zeroline: false },
+    hoverlabel: { namelength: -1 },
+  };
+  undrawn.set(box, () => Plotly.newPlot(box, traces, { ...common, ...layout }, { responsive: true, displayModeBar: false }));
+  observer.observe(box);
+  return box;
+}
+
+function legend(names) {
+  const entry = (name, n) => element("span", {}, element("span", { className: "swatch", style: `background:${colour(n)}` }), name);
+  return element("div", { className: "faint" }, ...(names.length > 1 ? names.map(entry) : []));
+}
+
+function curves(group, stages) {
+  const names = Object.keys(stages);
+  const metrics = distinct(names.flatMap((name) => Object.keys(stages[name]).map((metric) => metric.replace(/^eval_/, ""))));
+  const chart = (metric) => plot(metric, names.flatMap((name, n) => [metric, `eval_${metric}`].filter((key) => stages[name][key]).map((key) => {
+    const [x, y] = stages[name][key];
+    const heldOut = key !== metric;
+    const line = { color: colour(n), width: heldOut ? 2 : 1.2 };
+    const opacity = !heldOut && stages[name][`eval_${metric}`] ? 0.45 : 1;
+    return { x, y, line, opacity, mode: heldOut || x.length < 2 ? "lines+markers" : "lines", name: heldOut ? `${name}, held out` : name };
+  })));
+  const usual = ["reward", "loss", "rewards/accuracies", "accuracy", "mean_token_accuracy", "rewards/margins", "kl", "entropy"];
+  const shown = usual.filter((metric) => metrics.includes(metric)).slice(0, 2);
+  const others = metrics.filter((metric) => !shown.includes(metric));
+  const plots = element("div", { className: "plots" }, ...shown.map(chart));
+  const picker = select("Another metric", others, "learning_rate", () => plots.lastChild.replaceWith(chart(picker.value)));
+  plots.append(chart(picker.value));
+  const note = element("small", {}, " dots are on held-out rows");
+  card("curves", element("div", { className: "controls" }, element("h3", {}, group, note), picker), plots, legend(names));
+}
+
+function snapshots(task) {
+  const rows = data.snapshots.filter((row) => row.task === task);
+  const stages = distinct(rows.map((row) => row.stage));
+  const traces = stages.map((name, n) => {
+    const own = rows.filter((row) => row.stage === name);
+    const reach = (side) => own.map((row) => (row.interval ? Math.abs(row.interval[side] - row.score) : 0));
+    const error_y = { array: reach(1), arrayminus: reach(0), thickness: 1, width: 2 };
+    return { name, x: own.map((row) => row.step), y: own.map((row) => row.score), error_y, line: { color: colour(n) } };
+  });
+  card("curves", element("h3", {}, `${task} at each snapshot`), plot(rows[0].metric, traces), legend(stages));
+}
+
+function sweep(name) {
+  const rows = data.sweeps.filter((row) => row.sweep === name);
+  const keys = distinct(rows.flatMap((row) => Object.keys(row.values)));
+  const metrics = distinct(rows.flatMap(Object.keys)).filter((key) => !["sweep", "variant", "values"].includes(key));
+  const main = /^score\/|^eval_(loss|reward|accuracy|rewards\/accuracies)$/;
+  const columns = metrics.filter((metric) => main.test(metric));
+  const heading = (text) => element("th", { className: "number" }, text.replace(/^score\//, ""));
+  const cell = (text) => element("td", { className: "number" }, text);
+  const line = (row) => element(
+    "tr",
+    { className: Object.values(data.best).includes(row.variant) ? "winner" : "" },
+    element("td", {}, row.variant),
+    ...keys.map((key) => cell(written(row.values[key] ?? null))),
+    ...columns.map((metric) => cell(rounded(row[metric]))),
+  );
+  const head = element("thead", {}, element("tr", {}, element("th", {}, "Variant"), ...[...keys, ...columns].map(heading)));
+  const box = card("sweeps", element("h3", {}, name), element("div", { className: "scroll" }, element("table", {}, head, ...rows.map(line))));
+  if (!metrics.length) return;
+  const plots = element("div", { className: "plots" });
+  const draw = () => plots.replaceChildren(...keys.map((key) => plot(
+    picker.value,
+    [{ mode: "markers", marker: { size: 9, color: colour(0), opacity: 0.75 }, text: rows.map((row) => row.variant),
+       x: rows.map((row) => plain(row.values[key] ?? null)), y: rows.map((row) => row[picker.value]) }],
+    { xaxis: { type: "category", title: { text: plain(key), standoff: 4 } } },
+  )));
+  const picker = select("Metric", metrics, columns[0], draw);
+  box.append(element("div", { className: "controls" }, picker), plots);
+  draw();
+}
+
+function subjects(task) {
+  const rows = data.subjects.filter((row) => row.task === task);
+  const models = distinct(rows.map((row) => row.model));
+  const names = distinct(rows.map((row) => row.subject));
+  if (names.length < 2) return;
+  const cells = new Map(rows.map((row) => [`${row.model}/${row.subject}`, row]));
+  const grid = (value) => names.map((name) => models.map((model) => value(cells.get(`${model}/${name}`), cells.get(`${models[0]}/${name}`))));
+  const map = plot(
+    `Accuracy in %, coloured by the difference from ${models[0]}`,
+    [{ type: "heatmap", x: models, y: names.map((name) => `${plain(name)} (${cells.get(`${models[0]}/${name}`).n})`),
+       z: grid((own, first) => 100 * (own.accuracy - first.accuracy)), text: grid((own) => (100 * own.accuracy).toFixed(0)),
+       texttemplate: models.length <= 16 ? "%{text}" : "", hovertemplate: "%{x}<br>%{y}<br>%{text}% (%{z:+.1f})<extra></extra>",
+       zmid: 0, colorscale: [[0, "#e58a82"], [0.5, "#f7f7f7"], [1, "#6fbf8a"]], xgap: 1, ygap: 1, colorbar: { thickness: 10 } }],
+    { xaxis: { type: "category", automargin: true }, yaxis: { type: "category", automargin: true, autorange: "reversed", dtick: 1 } },
+  );
+  map.style.height = `${200 + 18 * names.length}px`;
+  card("subjects", element("h3", {}, task), map);
+}
+
+// Shows the questions with these numbers, each with the answers of the models in `columns`.
+function answers(job, columns, numbers) {
+  const answer = (column, number) => {
+    const score = job.scores?.[column][number];
+    const marked = job.metric === "accuracy" && (score === 0 || score === 1);
+    const note = score === undefined ? [] : [element("small", {}, marked ? ["wrong", "right"][score] : `${job.metric} ${score}`)];
+    return element("td", { className: marked ? ["wrong", "right"][score] : "" }, job.answers[column][number], ...note);
+  };
+  const line = (number) => {
+    const expected = job.expected[number] ? [element("small", {}, `Expected: ${job.expected[number]}`)] : [];
+    return element("tr", {}, element("td", {}, job.questions[number], ...expected), ...columns.map((column) => answer(column, number)));
+  };
+  const head = element("tr", {}, ...["Question", ...columns.map((column) => job.models[column])].map((name) => element("th", {}, name)));
+  const body = element("tbody", {});
+  const more = element("button", { onclick: () => extend() }, "Show more");
+  const extend = () => {
+    body.append(...numbers.slice(body.children.length, body.children.length + ROWS_AT_ONCE).map(line));
+    more.hidden = body.children.length >= numbers.length;
+  };
+  extend();
+  const partial = job.total > job.questions.length ? ` The page holds the first ${job.questions.length} of ${job.total}; the job's own files hold all.` : "";
+  const count = element("p", { className: "faint count" }, `${numbers.length} question(s).${partial}`);
+  const table = element("table", { className: "texts" }, element("thead", {}, head), body);
+  return [count, element("div", { className: "scroll" }, table, more)];
+}
+
+function responses() {
+  const [pickers, shown] = [element("span", { className: "controls", style: "margin:0" }), element("div", {})];
+  const draw = () => {
+    const job = data.jobs[jobs.value];
+    const columns = [...pickers.children].map((picker) => job.models.indexOf(picker.value));
+    const wanted = search.value.toLowerCase();
+    const holds = (number) => [job.questions, ...columns.map((column) => job.answers[column])].some((texts) => texts[number].toLowerCase().includes(wanted));
+    shown.replaceChildren(...answers(job, columns, [...job.questions.keys()].filter(holds)));
+  };
+  const choose = () => {
+    const { models } = data.jobs[jobs.value];
+    const first = models.length > 3 ? [models[0], ...models.slice(-2)] : models;
+    pickers.replaceChildren(...first.map((model) => select("Model", models, model, draw)));
+    draw();
+  };
+  const jobs = select("Job", Object.keys(data.jobs), "", choose);
+  const search = element("input", { type: "search", placeholder: "Search questions and responses", oninput: draw });
+  card("responses", element("div", { className: "controls" }, jobs, pickers, search), shown);
+  choose();
+}
+
+function changes() {
+  const scored = ([task, ...models]) => models.every((model) => data.jobs[task]?.scores[data.jobs[task].models.indexOf(model)]?.length);
+  const pairs = new Map(data.pairs.filter(scored).map((pair) => [`${pair[0]}: ${pair[1]} against ${pair[2]}`, pair]));
+  if (!pairs.size) return document.getElementById("changes").remove();
+  const shown = element("div", {});
+  const draw = () => {
+    const [task, model, rival] = pairs.get(picker.value);
+    const job = data.jobs[task];
+    const [before, after] = [rival, model].map((name) => job.models.indexOf(name));
+    const gain = (number) => (job.scores[after][number] - job.scores[before][number]) * (job.higher ? 1 : -1);
+    const side = (title, sign) => {
+      const numbers = [...job.questions.keys()].filter((n) => sign * gain(n) > 0).sort((a, b) => sign * (gain(b) - gain(a)));
+      return element("div", { className: title.toLowerCase() }, element("h3", { style: "margin-top:12px" }, title), ...answers(job, [before, after], numbers));
+    };
+    shown.replaceChildren(side("Fixed", 1), side("Broken", -1));
+  };
+  const picker = select("Comparison", [...pairs.keys()], "", draw);
+  card("changes", element("div", { className: "controls" }, picker), shown);
+  draw();
+}
+
+Object.entries(data.curves).forEach(([group, stages]) => curves(group, stages));
+distinct(data.snapshots.map((row) => row.task)).forEach(snapshots);
+distinct(data.sweeps.map((row) => row.sweep)).forEach(sweep);
+distinct(data.subjects.map((row) => row.task)).forEach(subjects);
+if (document.getElementById("responses")) responses();
+if (document.getElementById("changes")) changes();
+for (const section of document.querySelectorAll("section")) {
+  document.querySelector("nav").append(element("a", { href: `#${section.id}` }, section.querySelector("h2").textContent));
+}

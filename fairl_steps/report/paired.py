@@ -1,0 +1,42 @@
+"""Whether two models differ, judged from their scores on the same questions."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+LEVEL = 0.05
+Z = float(special.ndtri(1 - LEVEL / 2))
+
+
+def _sign_test(wins: int, losses: int) -> float:
+    """The exact two-sided test of a fair coin. On right and wrong answers it is McNemar's."""
+    return min(1.0, 2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5))) if wins + losses else 1.0
+
+
+def compare(scores: list[float], others: list[float]) -> dict[str, Any]:
+    """The mean difference with its 95% interval and its p-value, and how many questions each side has higher."""
+    one, other = np.asarray(scores, float), np.asarray(others, float)
+    differences, n = one - other, len(one)
+    up, down, centre = int((differences > 0).sum()), int((differences < 0).sum()), float(differences.mean())
+    interval: list[float] | None = None
+    p = _sign_test(up, down)
+    if np.isin([one, other], (0, 1)).all():
+        # Bonett and Price's interval, which keeps its coverage when few answers change.
+        gained, lost = (up + 1) / (n + 2), (down + 1) / (n + 2)
+        half = Z * math.sqrt((gained + lost - (gained - lost) ** 2) / (n + 2))
+        interval = [max(-1.0, min(centre, gained - lost - half)), min(1.0, max(centre, gained - lost + half))]
+    elif np.ptp(differences) > 1e-12 * np.abs([one, other]).max():  # Without any spread, Student's test has no footing.
+        error = float(differences.std(ddof=1)) / math.sqrt(n)
+        half = float(special.stdtrit(n - 1, 1 - LEVEL / 2)) * error
+        interval, p = [centre - half, centre + half], 2 * float(special.stdtr(n - 1, -abs(centre) / error))
+    return {"n": n, "difference": centre, "interval": interval, "p": p, "up": up, "down": down}
+
+
+def holm(p_values: list[float]) -> list[float]:
+    """Corrected so that, whichever differences are real, the chance of calling any other one real is at most LEVEL."""
+    corrected, highest = [1.0] * len(p_values), 0.0
+    for rank, index in enumerate(np.argsort(p_values)):
+        corrected[index] = highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[index]))
+    return corrected

@@ -1,0 +1,95 @@
+"""Write report.html, which opens offline; its tables as CSV files; and findings.json, which the gates read."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from fairl_steps import __version__
+from fairl_steps.data.spreadsheet import write_csv
+from fairl_steps.files import read_json, write_json
+from fairl_steps.jobs.store import Manifest, Store
+from fairl_steps.progress import duration
+from fairl_steps.report import contents, dag, tables, wording
+from fairl_steps.report.findings import Findings
+from fairl_steps.report.summary import overlap_warning
+from fairl_steps.settings.specs import ReportSpec
+
+PAGE = Path(__file__).with_name("page")
+
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    """With an interval as two columns."""
+    flat: dict[str, Any] = {}
+    for name, value in row.items():
+        flat |= dict(zip(("low", "high"), value or (None, None), strict=True)) if name == "interval" else {name: value}
+    return flat
+
+
+def _graph(spec: ReportSpec, manifests: dict[str, Manifest]) -> str:
+    captions = {}
+    for name, node in spec.graph.items():
+        seconds = [manifests[artifact]["duration"] for artifact in node.ids if artifact in manifests]
+        count = f"{len(node.ids)} jobs, " if node.ids[1:] else ""
+        captions[name] = count + (duration(sum(seconds)) if seconds else "not kept")
+    return dag.draw(spec.graph, captions, dict.fromkeys(spec.graph, "done"))
+
+
+def run(spec: ReportSpec) -> dict[str, Any]:
+    store, findings = Store(spec.store), Findings(spec)
+    ids = {*spec.links.values(), *(artifact for node in spec.graph.values() for artifact in node.ids)}
+    manifests = {artifact: manifest for artifact in ids if (manifest := store.manifest(artifact))}
+    best = {name: note.alias_of for name, note in spec.notes.items() if note.alias_of}
+    rows = {
+        "scores": findings.scores(),
+        "comparisons": findings.comparisons,
+        "gates": findings.gates,
+        "sweeps": tables.sweeps(spec, manifests, findings),
+        "snapshots": tables.snapshots(spec, manifests, findings),
+        "subjects": tables.subjects(findings),
+        "dropped": tables.dropped(spec),
+        "lineage": tables.lineage(spec, manifests, findings),
+    }
+    write_json(
+        spec.output / "findings.json",
+        {name: rows[name] for name in ("scores", "comparisons", "gates")} | {"best": best},
+    )
+    for name, table in rows.items():
+        if table:
+            write_csv(spec.output / f"{name}.csv", list(map(_flat, table)))
+
+    drawn = {name: rows[name] for name in ("sweeps", "snapshots", "subjects")}
+    drawn_by_script = drawn | {
+        "curves": contents.curves(spec),
+        "jobs": contents.responses(spec, findings),
+        "best": best,
+        "pairs": [[c["task"], c["model"], c["against"]] for c in findings.comparisons if c["roles"] != ["runner-up"]],
+    }
+    environment = Environment(
+        loader=FileSystemLoader(PAGE), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    overlaps = (overlap_warning(task, spec.store / made) for task, made in tables.linked(spec, "overlap").items())
+    page = environment.get_template("report.html.jinja").render(
+        spec=spec,
+        name=Path(spec.folder).name,
+        version=__version__,
+        findings=findings,
+        rows=rows,
+        best=best,
+        choices={
+            name: read_json(spec.store / made / "choice.json") for name, made in tables.linked(spec, "best").items()
+        },
+        warnings=list(filter(None, overlaps)),
+        graph=_graph(spec, manifests),
+        data=drawn_by_script,
+        wording=wording,
+        quote=shlex.quote,
+        duration=duration,
+        plotly=get_plotlyjs(),
+        **{kind: (PAGE / f"report.{kind}").read_text(encoding="utf-8") for kind in ("css", "js")},
+    )
+    (spec.output / "report.html").write_text(page, encoding="utf-8")
+    return {}

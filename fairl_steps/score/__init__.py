@@ -1,0 +1,1 @@
+"""The step that gives rewards to an inference job's responses."""

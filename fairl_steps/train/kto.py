@@ -1,0 +1,89 @@
+"""Kahneman-Tversky optimisation, with TRL's losses: rows have one reply each, labelled good or bad."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from trl import KTOConfig, KTOTrainer
+
+from fairl_steps.data.chat import Chat, Sequence
+from fairl_steps.data.examples import Encoding, Example, fitted, lacks
+from fairl_steps.data.messages import before_reply, says_nothing
+from fairl_steps.data.values import Dropped, Row
+from fairl_steps.errors import UserError, brief
+from fairl_steps.models.forward import batch_of, serve_log_probs
+from fairl_steps.settings.sources import Data
+from fairl_steps.train.loop import Loop
+from fairl_steps.train.setup import Setup
+
+LABELS = dict.fromkeys(["true", "good", "yes", "1", "1.0"], True) | dict.fromkeys(
+    ["false", "bad", "no", "0", "0.0"], False
+)
+
+
+def labelled(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Example]:
+    reply = row.get("completion")
+    if (messages := row.get("messages")) and before_reply(messages) != messages:
+        row, reply = row | {"messages": messages[:-1]}, messages[-1:]
+    if reply is None or "label" not in row:
+        raise lacks(row, "`prompt`, `completion` and `label`")
+    if (label := LABELS.get(str(row["label"]).strip().lower())) is None:
+        raise UserError(f"'label' is {brief(row['label'])}. Write true or good, and false or bad.")
+    if says_nothing(reply):
+        raise Dropped("empty completion")
+    if len(sequences := chat.sequences(row, data, reply)) > 1:
+        raise Dropped("the reply has several turns, and the template rewrites the earlier ones")
+    return [Example(fitted(sequences, chat, encoding), {"label": label})]
+
+
+class Kto(Loop, KTOTrainer):
+    config_class = KTOConfig
+    encode = labelled
+
+    @staticmethod
+    def options(stage: Any) -> dict[str, Any]:
+        own = {name: getattr(stage, name) for name in ("beta", "loss_type", "desirable_weight", "undesirable_weight")}
+        # TRL checks these two for the sake of its own batches. The loop makes ours.
+        return own | {"per_device_train_batch_size": 2, "train_sampling_strategy": "sequential"}
+
+    @staticmethod
+    def captions(example: Example) -> list[str]:
+        return ["good" if example.extra["label"] else "bad"]
+
+    @classmethod
+    def create(cls, setup: Setup) -> Loop:
+        args, reference = setup.arguments(), setup.reference()
+        trainer: Kto = setup.build(args, ref_model=reference)
+        serve_log_probs(setup.model, outputs=("log_probs", "entropy", "mean_logits"))
+        if reference:
+            setup.serve_reference(reference)
+        trainer.precompute_ref_logps = True  # `method_loss` runs the reference first, while no activations are held.
+        return trainer
+
+    def collate(self, examples: list[Example]) -> dict[str, Any]:
+        own, limit = [example.sequences[0] for example in examples], self.setup.stage.max_length
+        # The KL is estimated on each prompt with the reply of the row before it.
+        crossed = []
+        for one, other in zip(own, own[-1:] + own[:-1], strict=True):
+            prompt, start = one.ids[: one.trained.index(True)], other.trained.index(True)
+            crossed.append(
+                Sequence((prompt + other.ids[start:])[:limit], ([False] * len(prompt) + other.trained[start:])[:limit])
+            )
+        batch = {"label": torch.tensor([example.extra["label"] for example in examples])}
+        for prefix, sequences in {"": own, "KL_": crossed}.items() if self.calculate_KL else [("", own)]:
+            tensors = batch_of(sequences, self.setup.pad)
+            tensors["completion_mask"] = (tensors.pop("labels") != -100).long()
+            batch |= {prefix + name: values for name, values in tensors.items()}
+        return batch
+
+    def metric_size(self, name: str, example: Example) -> int:
+        side = {"chosen": True, "rejected": False}.get(name.rpartition("/")[2], example.extra["label"])
+        return (side == example.extra["label"]) * (
+            example.trained_tokens if name.startswith(("logits", "entropy")) else 1
+        )
+
+    def method_loss(self, model: Any, examples: list[Example]) -> Tensor:
+        batch = self._prepare_input(self.collate(examples))
+        with self.running_reference() as reference:
+            batch["ref_logps"], batch["ref_KL_logps"] = self.compute_ref_log_probs(reference, batch)
+        return self.compute_loss(model, batch)

@@ -1,0 +1,48 @@
+"""Sends a stage's curves to TensorBoard and Weights & Biases, so that a resumed stage continues them."""
+
+import uuid
+from contextlib import ExitStack
+from typing import Any
+
+from fairl_steps.errors import Outage
+from fairl_steps.files import read_json_or, write_json
+from fairl_steps.models import hardware
+from fairl_steps.settings.specs import TrainSpec
+
+
+class Trackers:
+    def __init__(self, spec: TrainSpec, resumed_from: int, running: ExitStack) -> None:
+        self.board: Any = None
+        self.run: Any = None
+        self.file = spec.work / "wandb.json"
+        self.state = read_json_or(self.file, {"id": uuid.uuid4().hex[:12], "sent": [-1, False]})
+        if spec.tensorboard and hardware.rank() == 0:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # Hides what a killed attempt wrote after its last checkpoint, or an earlier stage of this name at all.
+            purged = resumed_from + 1 if resumed_from else 0
+            self.board = running.enter_context(SummaryWriter(str(spec.tensorboard), purge_step=purged))
+        if spec.wandb and hardware.rank() == 0:
+            import wandb
+
+            write_json(self.file, self.state)
+            place = spec.wandb.model_dump(include={"project", "entity", "tags"}) | {"group": spec.wandb.name}
+            config = spec.settings.model_dump(mode="json") | {"fingerprint": spec.id}
+            try:
+                run = wandb.init(id=self.state["id"], resume="allow", name=spec.name, config=config, **place)
+            except wandb.Error as error:
+                fix = "On nodes without a network, set WANDB_MODE=offline."
+                raise Outage(f"Weights & Biases could not be reached ({type(error).__name__}). {fix}") from None
+            self.run = running.enter_context(run)
+            self.run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        if self.board:
+            for name, value in metrics.items():
+                self.board.add_scalar(name, value, step)
+            self.board.flush()
+        # W&B cannot take a line back, so the steps that a resumed stage repeats are not sent again.
+        place = [step, any(name.startswith("eval_") for name in metrics)]
+        if self.run and place > self.state["sent"]:
+            self.run.log({"step": step} | metrics)
+            write_json(self.file, self.state | {"sent": place})

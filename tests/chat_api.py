@@ -1,0 +1,32 @@
+"""An OpenAI-compatible server on loopback."""
+
+import json
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Api(ThreadingHTTPServer):
+    """Says "<prompt>!", and refuses the requests whose numbers are in `faults`."""
+
+    def __init__(self):
+        self.requests, self.answered, self.faults, self.times = [], [], {}, []
+        self.reply = lambda body: body["messages"][-1]["content"] + "!"
+        server = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                server.requests.append(body | {"path": self.path, "key": self.headers["Authorization"]})
+                server.times.append(time.monotonic())
+                status = server.faults.get(len(server.requests), 200)
+                server.answered += [body["messages"][-1]["content"]] * (status == 200)
+                choice = {"message": {"role": "assistant", "content": server.reply(body)}, "finish_reason": "stop"}
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(json.dumps({"choices": [choice]}).encode())
+
+            def log_message(self, *_):
+                pass
+
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"

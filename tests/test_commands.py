@@ -109,10 +109,10 @@ def test_reproduce_needs_only_the_manifest_and_says_what_differs(project, monkey
     project.write("rows.jsonl", sample_rows(seed=1))
     manifest = Path("shipped/manifest.json")
     manifest.write_text(re.sub(r'"trl": "[^"]*"', '"trl": "0.1"', manifest.read_text()))
-    output = project.cli("reproduce", "shipped", "--store", "empty", fails=True)
+    output = project.cli("reproduce", "shipped", fails=True)
     assert "rows.jsonl has changed" in output and "trl was 0.1 and is" in output
     assert re.search(r"sft +differs.*the weights differ by up to 0\.0", output, re.DOTALL)
-    assert "is not empty" in project.cli("reproduce", "shipped", "--store", "shipped", fails=True)
+    assert "is not empty" in project.cli("reproduce", "shipped", "--store", "empty", fails=True)
 
 
 def listed(project):
@@ -143,7 +143,24 @@ def test_gc_deletes_only_when_told_and_only_what_nothing_needs(project, monkeypa
 
     shutil.rmtree("elsewhere")
     assert theirs["dpo"] not in listed(project), "the folder may only have been moved"
-    assert theirs["dpo"] in project.cli("gc", "--forget-missing")
+    assert theirs["dpo"] in project.cli("gc", "--forget-missing") and theirs["dpo"] not in listed(project)
+
+
+def test_gc_keeps_what_follows_a_best_that_is_to_be_chosen_again_and_what_a_trial_unlinked(project):
+    stages = {
+        "sft": stage("sft", max_steps=1, sweep={"seed": [0, 1]}),
+        "dpo": stage("dpo", max_steps=1, **{"from": "top"}),
+    }
+    project.run(data={"rows": {"path": "rows.jsonl", "validation": 3}}, stages=stages, best={"top": "sft"}, export=[])
+    trained = ids(project)["dpo"]
+    stages["sft"]["sweep"]["seed"].append(2)
+    project.run(until="preflight")
+    assert trained not in listed(project) and not project.path("stages/dpo").exists()
+
+    stages["sft"]["sweep"]["seed"].pop()
+    project.run(seed=1, best={}, stages={}, until="prepare_rows")
+    assert trained in listed(project)
+    assert trained not in listed(project.set(seed=0, best={"top": "sft"}, stages=stages))
 
 
 def test_gc_keeps_the_replaced_weights_that_a_linked_adapter_was_trained_on(project, monkeypatch):

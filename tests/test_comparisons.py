@@ -9,7 +9,7 @@ from fairl_steps.errors import UserError
 from fairl_steps.evaluate.statistics import accuracy, mean
 from fairl_steps.report.paired import compare, holm
 
-TRIALS = 2000
+TRIALS = 4000
 
 
 def covers(interval, truth):

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fairl_steps.errors import UserError
 from fairl_steps.evaluate.statistics import accuracy
-from fairl_steps.models import serving
+from fairl_steps.models import responding
 
 
 def mmlu(project, **settings):
@@ -162,8 +162,8 @@ def test_hidden_sampling(project, share):
 
 
 def test_a_killed_job_computes_only_the_parts_that_are_left(project, monkeypatch):
-    monkeypatch.setattr(serving, "REPLIES_PER_PART", 4)
-    asked, generate = [], serving.BuiltIn.generate
+    monkeypatch.setattr(responding, "REPLIES_PER_PART", 4)
+    asked, generate = [], responding.BuiltIn.generate
 
     def dies_once(self, requests, replies):
         asked.append(requests[0].seed[1])
@@ -171,7 +171,7 @@ def test_a_killed_job_computes_only_the_parts_that_are_left(project, monkeypatch
             raise KeyboardInterrupt
         return generate(self, requests, replies)
 
-    monkeypatch.setattr(serving.BuiltIn, "generate", dies_once)
+    monkeypatch.setattr(responding.BuiltIn, "generate", dies_once)
     with pytest.raises(KeyboardInterrupt):
         project.run(inference={"i": {"data": "rows", "max_new_tokens": 3}})
     project.run()

@@ -83,6 +83,15 @@ def test_set_changes_one_key(project):
     assert "the command line: stages.dpo.beta" in project.cli("status", "--set", "stages.dpo.beta=x", fails=True)
 
 
+def test_a_sweep_does_not_undo_what_is_set_later(project):
+    project.set(stages={"s": stage("dpo", sweep={"beta": [1, 2], "lora.r": [4]})})
+    child = Path(project.write("child.yaml", "extends: run.yaml\nstages: {s: {beta: 0.7}}"))
+    for files, assignments in ([child], []), ([Path("run.yaml")], ["stages.s.lora=false"]):
+        with pytest.raises(UserError, match="would undo"):
+            load_config(files, None, assignments)
+    assert load_config([child], None, ["stages.s.sweep=null"])[0].stages["s"].beta == 0.7
+
+
 def test_one_run_chooses_the_best_and_goes_on_from_it(project):
     """Through Snakemake, which has to define the later rules before it knows what they run."""
     stages = {"sft": stage("sft", sweep=RATES, **LORA), "dpo": stage("dpo", **LORA, **{"from": "top"})}

@@ -203,6 +203,29 @@ def test_evaluation_of_an_api_reads_answers_rightly_and_hides_the_key(
     assert not any(b"sk-hush" in file.read_bytes() for file in Path().rglob("*") if file.is_file())
 
 
+def test_columns_that_a_recipe_does_not_name_play_no_part(project, model, command, api):
+    odd = {"system": "linux", "tools": "hammer, saw", "label": False, "chosen": "", "response": "theirs", "index": 77}
+    project.write("rows.jsonl", [row | odd for row in sample_rows(4)])
+    keys = {"model": "big", "api_endpoint": api.url, "dataset_name": "rows.jsonl", "output_file": "o.csv"}
+    keys |= {
+        "dataset_columns": list(odd),
+        "system_prompt": "Be kind",
+        "user_prompt": "{prompt}",
+        "response_column": "r",
+    }
+    command("fai-rl-inference", "--recipe", write(project, {"inference": keys}))
+    assert api.requests[0]["messages"][0]["content"] == "Be kind"
+    assert [{name: row[name] for name in odd} for row in read_csv("o.csv")] == [{k: str(v) for k, v in odd.items()}] * 4
+
+    command("fai-rl-train", "--config", write(project, training(model, max_steps=1)))
+    assert project.read("stages/sft/rows.json")["rows_kept"] == 4
+    project.write("rows.jsonl", [{"chosen": "good", "rejected": "bad", "question": "?", "response": ""}])
+    command("fai-rl-train", "--config", write(project, training(model, "dpo", max_steps=1)))
+    assert project.read("stages/dpo/rows.json")["rows_kept"] == 1
+    with pytest.raises(SystemExit, match="lies in `output_dir`"):
+        command("fai-rl-train", "--config", "recipe.yaml", "model.base_model_name=models/out/checkpoint-1")
+
+
 def test_schemas_and_tool_calls(project, command, api):
     api.reply = lambda body: '<think>hm</think>{"n": 1}' if "0" in body["messages"][-1]["content"] else '{"n": "x"}'
     keys = {
@@ -269,7 +292,7 @@ def test_several_recipes_become_one_pipeline(project):
     [
         (training(algorithm="sft_vlm"), "training.algorithm: this is for images or video"),
         (training(lerning_rate=1), "training.lerning_rate: unknown key. Did you mean 'learning_rate'"),
-        ({"inference": {"dataset_name": "x"}}, "needs exactly one of"),
+        ({"inference": {"dataset_name": "x"}}, "needs one of"),
     ],
 )
 def test_what_cannot_be_translated_is_refused(project, recipe, message):

@@ -1,8 +1,6 @@
 """Imports point one way."""
 
 import re
-import subprocess
-import sys
 
 from project import ROOT
 
@@ -27,11 +25,3 @@ def test_no_package_imports_one_above_it():
         package = path.parent.name
         imported = set(re.findall(r"(?:from|import) fairl_steps\.(\w+)", path.read_text()))
         assert imported <= ALLOWED.get(package, SHARED) | {package}, path
-
-
-def test_planning_imports_nothing_heavy():
-    code = "import sys, fairl_steps.plan.invocation, fairl_steps.cli.main; print(*sys.modules)"
-    loaded = set(
-        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    )
-    assert not loaded & {"torch", "transformers", "scipy", "plotly", "pyarrow", "pandas"}

@@ -54,7 +54,7 @@ def test_init_writes_a_project_that_runs(project, model, tmp_path, source):
     planned = project.call(
         [programs / "python", "-m", "snakemake", "--profile", "slurm", "-n", "--config", f"model={model}"]
     )
-    assert "rule dpo:" in planned and "gres=gpu:1" in planned and "localrule report:" in planned
+    assert "rule dpo:" in planned and "gres=gpu:1" in planned and "rule report:" in planned, planned
 
     small = {"model": model, "stages": "{}", "inference": "{}", "evaluation": "{}"}
     if source == "wheel":

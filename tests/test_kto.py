@@ -23,15 +23,16 @@ def test_the_loss_and_gradients_are_trls(project, model, loss_type):
     keys = {"beta": 0.3, "loss_type": loss_type, "undesirable_weight": 1.5}
     ours = project.trainer("s", data={"rows": {"path": "rows.jsonl", "chat": False}}, stages={"s": KTO | keys})
     policy, reference = (AutoModelForCausalLM.from_pretrained(model) for _ in range(2))
-    config = KTOConfig("out", use_cpu=True, bf16=False, per_device_train_batch_size=6, report_to=[], **keys)
+    config = KTOConfig("out", use_cpu=True, bf16=False, per_device_train_batch_size=6, **keys)
     tokenizer = AutoTokenizer.from_pretrained(model)
     stock = KTOTrainer(policy, reference, config, train_dataset=Dataset.from_list(ROWS), processing_class=tokenizer)
+    order = [[row["prompt"] for row in ROWS].index(row["prompt"]) for row in stock.train_dataset]  # TRL shuffles.
     with torch.no_grad():  # Away from the reference, in a direction that gives the KL a positive estimate.
         for one in (policy, ours.model):
             one.model.norm.weight *= 0.3
 
     expected = stock.compute_loss(policy.train(), stock.data_collator(list(stock.train_dataset)))
-    loss = ours.run_part(ours.model.train(), Part(list(ours.setup.data.train), 1, ours.method_loss))
+    loss = ours.run_part(ours.model.train(), Part([ours.setup.data.train[n] for n in order], 1, ours.method_loss))
     for value in (expected, loss):
         value.backward()
     assert loss.item() == pytest.approx(expected.item(), abs=1e-5)

@@ -111,7 +111,8 @@ def large_report(folder):
         summary = accuracy(scores) | {"subjects": {name: accuracy(values) for name, values in grouped.items()}}
         write_json(folder / model / "summary.json", summary | {"metric": "accuracy", "higher_is_better": True})
         write_json(
-            folder / model / "scores.json", {"scores": scores, "answers": ["BA"[s] for s in scores], "basis": None}
+            folder / model / "scores.json",
+            {"scores": scores, "answers": ["BA"[s] for s in scores], "basis": None, "own_scores": None},
         )
         links[f"evaluation/mmlu/{model}"] = model
     question = {"choices": ["a plausible choice of some length"] * 4, "answer": "A"}

@@ -175,7 +175,9 @@ def test_the_schema_takes_what_the_settings_take():
 
 def test_planning_imports_no_heavy_library(project):
     project.set(stages={"s": stage("grpo")}).write("rows.jsonl", sample_rows())
-    code = "import sys, pathlib, fairl_steps.plan.run, fairl_steps.cli.commands as c;"
+    code = "import sys, pathlib, fairl_steps.plan.run, fairl_steps.cli.main, fairl_steps.cli.options as c;"
     code += "c.build_plan(*c.load_config([pathlib.Path('run.yaml')])); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "fairl_steps.plan.build" in modules and not {"torch", "transformers", "pandas", "datasets"} & set(modules)
+    assert "fairl_steps.plan.build" in modules and not {"torch", "transformers", "pandas", "datasets", "scipy"} & set(
+        modules
+    )

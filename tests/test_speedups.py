@@ -1,8 +1,10 @@
 """The shortcuts that save time give the results of the long way."""
 
+import sys
+
 import pytest
 import torch
-from project import assert_same_weights, stage
+from project import ROOT, SHARED, assert_same_weights, needs_real_data, stage
 from tiny import save_model
 
 from fairl_steps.models.head import OUTPUTS, Head, InOnePass
@@ -62,3 +64,11 @@ def test_leaving_out_groups_without_advantage_changes_no_weight(project, monkeyp
     monkeypatch.setattr(Grpo, "has_gradient", lambda *_: True)
     project.run(store="whole")
     assert_same_weights(project.weights("s"), skipping, 1e-6)
+
+
+@needs_real_data
+def test_the_benchmarks_run_and_agree_with_their_peers(project):
+    tiny = save_model("tiny", max_position_embeddings=8192)
+    options = ["--model", tiny, "--data", SHARED, "--rounds", "1", "--steady-only"]
+    output = project.call([sys.executable, "-m", "benchmarks", "dpo", "greedy", *options], PYTHONPATH=str(ROOT))
+    assert output.count("results agree") == 2

@@ -57,7 +57,9 @@ def reply_log_probs(model, prompt, reply):
 def test_held_out_loss_and_confidence_are_plain_transformers(project, model):
     inference = {"i": {"data": "rows", "limit": 2, "max_new_tokens": 3, "confidence": True}}
     project.run(evaluation={"e": {"task": "loss", "data": "rows", "limit": 4}}, inference=inference)
-    expected = -torch.cat([reply_log_probs(model, row["prompt"], row["chosen"]) for row in sample_rows(4)]).mean()
+    expected = (
+        -torch.cat([reply_log_probs(model, row["prompt"], row["chosen"]) for row in sample_rows(4)]).mean().item()
+    )
     summary = project.read("evaluation/e/base/summary.json")
     assert (
         summary["loss"] == pytest.approx(expected, abs=1e-5)
@@ -87,6 +89,7 @@ def test_mean_reward_and_win_rate(project):
     ]
     found = next(c for c in project.read("report/findings.json")["comparisons"] if c["model"] == "s")
     assert found["win_rate"] == pytest.approx(sum(outcomes) / 12)
+    assert project.run(evaluation={"e": task | {"rewards": ["exact_match"]}}) == ["preflight", "e_base", "e_s"]
 
 
 def test_a_model_that_always_writes_b_scores_the_share_of_bs(project):

@@ -4,6 +4,7 @@ import pkgutil
 import sys
 from argparse import Namespace
 from itertools import groupby, islice
+from typing import Any
 
 from fairl_steps.cli.options import plan_of, printable
 from fairl_steps.data.values import describe
@@ -32,7 +33,7 @@ def check(arguments: Namespace) -> None:
             if job.spec.step == "prepare":
                 report = read_json(plan.store.root / job.spec.id / "report.json")
                 print(f"{job.spec.name}: {report['shape']}; {describe(report)}", flush=True)
-    reports = {}
+    reports: dict[str, Any] = {}
     for preflight in add_preflights(plan, set(plan.jobs), forced=True):
         needs = plan.jobs[preflight.id].needs
         if all(plan.jobs[need].spec.step == "fetch" or plan.store.manifest(need) for need in needs):

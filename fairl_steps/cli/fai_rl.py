@@ -71,7 +71,11 @@ def _arguments(program: str) -> argparse.Namespace:
     )
     about = f"Run a FAI-RL {SECTIONS[program]} recipe through fairl's pipeline."
     parser = argparse.ArgumentParser(
-        program, description=about, epilog=example, formatter_class=argparse.RawDescriptionHelpFormatter
+        program,
+        description=about,
+        epilog=example,
+        allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"fairl {__version__}")
     recipe = parser.add_mutually_exclusive_group(required=True)
@@ -120,7 +124,17 @@ def _run(recipe: Recipe, pipeline: Pipeline, output: str, debug: bool) -> Path:
 
 
 def _train(recipe: Recipe, pipeline: Pipeline, debug: bool) -> None:
+    for key in ("model.base_model_name", "model.value_model_name"):
+        if recipe.peek(key) and Path(recipe.peek(key)).resolve().is_relative_to(
+            Path(recipe["training.output_dir"]).resolve()
+        ):
+            raise recipe.error(
+                key, "lies in `output_dir`, whose models this run would replace. Choose a new output_dir."
+            )
     stage, output, s3 = add_training(recipe, pipeline), recipe["training.output_dir"], recipe.sections.s3
+    start = pipeline.config["model"]
+    if recipe.peek("model.use_lora") and str(storage.CACHE) in str(start):
+        recipe.remark("model.base_model_name", f"the adapter's base is its copy under {storage.CACHE}, so keep that.")
     if s3 and s3.enabled:
         storage.file_system(f"s3://{s3.bucket}")
     Path(output).mkdir(parents=True, exist_ok=True)

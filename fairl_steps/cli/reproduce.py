@@ -2,14 +2,16 @@
 
 import json
 import os
+import platform
 from argparse import Namespace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from fairl_steps.cli.options import places_of
 from fairl_steps.errors import UserError
-from fairl_steps.files import atomic, files_under, hash_value
+from fairl_steps.files import atomic, files_under, hash_value, read_json_or, write_json
 from fairl_steps.jobs.launch import run_workers
 from fairl_steps.jobs.store import Manifest, Store, read_manifest
 from fairl_steps.jobs.supervisor import packages, run_here, supervise
@@ -19,6 +21,8 @@ from fairl_steps.progress import quiet, say
 from fairl_steps.report.wording import table
 from fairl_steps.settings.sources import Model
 from fairl_steps.settings.specs import SPECS, FetchSpec, Spec
+
+UNFINISHED = ".reproducing.json"
 
 
 def _locate(arguments: Namespace) -> Path:
@@ -31,6 +35,17 @@ def _locate(arguments: Namespace) -> Path:
             if place.exists():
                 return place
     raise UserError(f"'{given}' is neither a model's folder nor a finished stage. Try results/<name>/models/<stage>.")
+
+
+def _empty_store(given: Path | None, manifest: Manifest) -> Path:
+    """Or one in which this very reproduction was stopped, on this machine and with these packages."""
+    attempt = [manifest["id"], platform.node(), packages()]
+    usual = (Path("results", ".reproduced", f"{manifest['id']}-{number}") for number in count(1))
+    for store in [given] if given else usual:
+        if not any(store.glob("*")) or read_json_or(store / UNFINISHED, None) == attempt:
+            write_json(store / UNFINISHED, attempt)
+            return store
+    raise UserError(f"{given} is not empty, so it would prove nothing. Give --store a new folder.")
 
 
 def _inputs_now(specs: list[Spec], sources: Sources) -> list[str]:
@@ -91,10 +106,7 @@ def reproduce(arguments: Namespace) -> None:
     if manifest is None or manifest["step"] not in ("train", "merge"):
         raise UserError(f"{folder} holds no manifest.json of a model that fairl has made.")
     made = manifest["ancestors"] | {manifest["id"]: manifest}
-    store = arguments.store or Path("results", ".reproduced", manifest["id"])
-    if any(store.glob("*")) and not (store / ".reproduction").exists():
-        raise UserError(f"{store} is not empty, so it would prove nothing. Give --store a new folder.")
-
+    store = _empty_store(arguments.store, manifest)
     sources = Sources(store)
     if changed := _inputs_now(specs := _specs(made, store, ""), sources):
         # Results of other inputs must not take the fingerprints of the originals.
@@ -106,8 +118,6 @@ def reproduce(arguments: Namespace) -> None:
     print(f"Data and models: {'; '.join(changed) or 'the same'}")
     print(f"Packages: {'; '.join(dict.fromkeys(moved)) or 'the same'}", flush=True)
 
-    store.mkdir(parents=True, exist_ok=True)
-    (store / ".reproduction").touch()
     rows = []
     for spec, record in zip(specs, made.values(), strict=True):
         _build(spec, record.get("hardware"))
@@ -115,6 +125,7 @@ def reproduce(arguments: Namespace) -> None:
         devices = [(side.get("hardware") or {}).get("device") for side in (record, again)]
         note = "it ran on {}, and now on {}".format(*devices) if devices[0] != devices[1] else ""
         rows.append([spec.name, "the same" if again["output_hash"] == record["output_hash"] else "differs", note])
+    (store / UNFINISHED).unlink()
     rebuilt = store / specs[-1].id
     print("", table(rows), "", sep="\n")
     if rows[-1][1] == "differs":

@@ -50,7 +50,9 @@ def snakemake_command(
 def run(arguments: Namespace) -> None:
     """Run the pipeline. Targets and options that fairl does not know go to Snakemake."""
     others = arguments.others
-    files = [others.pop(0)] if others and others[0].lower().endswith((".yaml", ".yml", ".json")) else []
+    configs = [n for n, word in enumerate(others) if word.lower().endswith((".yaml", ".yml", ".json"))]
+    takes_files = any(re.match("--configfile", word) for word in others)
+    files = [others.pop(configs[0])] if configs and not (takes_files and configs[0]) else []
     own = Path("Snakefile").is_file() and "fairl_steps" in Path("Snakefile").read_text(errors="replace")
     named = any(re.match("-s$|--snakefile", word) for word in others)
     quiet = not any(re.match("-q|--quiet|-n|--dry|-p|--verbose", word) for word in others)

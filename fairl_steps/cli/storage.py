@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from humanfriendly import format_size
 
-from fairl_steps.cli.options import places_of
+from fairl_steps.cli.options import places_of, plan_of
 from fairl_steps.errors import UserError
 from fairl_steps.files import files_under
 from fairl_steps.jobs.store import MANIFEST, damaged_files, read_manifest
@@ -42,15 +42,18 @@ def verify(arguments: Namespace) -> None:
 
 def gc(arguments: Namespace) -> None:
     """List what no experiment needs: unlinked results, abandoned checkpoints and merge caches."""
-    plan = places_of(arguments)
-    for record, folder in needs_of(plan).missing.items():
-        if arguments.forget_missing:
+    try:
+        plan = plan_of(arguments)
+    except UserError as error:
+        plan = places_of(arguments)
+        print(f"Going by the last runs alone, since the config cannot be planned now: {error}")
+    needs = needs_of(plan, arguments.forget_missing)
+    for record, folder in needs.missing.items():
+        if not arguments.forget_missing:
+            print(f"Keeping the results of {folder}, which cannot be seen. If it is gone, add --forget-missing.")
+        elif arguments.delete:
             record.unlink()
-        else:
-            print(
-                f"Keeping all of the experiment in {folder}, which cannot be seen. If it is gone, add --forget-missing."
-            )
-    found = garbage(plan, needs_of(plan))
+    found = garbage(plan, needs)
     if not found:
         print(f"Everything in {plan.store.root} is needed.")
         return
@@ -60,5 +63,9 @@ def gc(arguments: Namespace) -> None:
         print(f"\n{format_size(sum(sizes.values()))} in all. Nothing is deleted without --delete.")
         return
     # Measuring takes time, in which a run may have started.
-    deleted = [folder for folder in garbage(plan, needs_of(plan)) if folder in found and delete(plan.store, folder)]
+    deleted = [
+        folder
+        for folder in garbage(plan, needs_of(plan, arguments.forget_missing))
+        if folder in found and delete(plan.store, folder)
+    ]
     print(f"\nDeleted {len(deleted)} folder(s), and freed {format_size(sum(map(sizes.__getitem__, deleted)))}.")

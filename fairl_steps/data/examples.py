@@ -67,7 +67,11 @@ def fitted(sequences: list[Sequence], chat: Chat, encoding: Encoding) -> list[Se
 
 
 def demonstration(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Example]:
-    label = "" if data.completion or data.columns.get("completion") == "label" else str(row.get("label")).lower()
+    label = (
+        ""
+        if data.completion or data.text or data.columns.get("completion") == "label"
+        else str(row.get("label")).lower()
+    )
     if label in ("false", "bad"):
         raise Dropped("labelled as a bad reply")
     if label == "0" and not row.get("text"):

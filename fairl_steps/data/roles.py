@@ -50,6 +50,8 @@ class Converter:
         self.answer_type: type | None = None
 
     def _recognise(self, row: Row) -> Shape:
+        if (named := self.settings.roles) is not None:
+            return Shape("mapped columns", set(), lambda row: {role: row[role] for role in named if role in row})
         fits = fitting(row)
         complete = self.mapped & {"text", "messages"} or {"chosen", "rejected", "prompt"} <= self.mapped
         complete = complete or ("prompt" in self.mapped and self.mapped & {"completion", "answer"})
@@ -87,7 +89,8 @@ class Converter:
             raise UserError(
                 f"'{missing[0]}' is missing. The first row has the shape {self.shape.name}; this has {have}."
             )
-        roles = {role: row[role] for role in EXTRAS if role in row} | self.shape.roles(row)
+        extras = EXTRAS if self.settings.roles is None else ()
+        roles = {role: row[role] for role in extras if role in row} | self.shape.roles(row)
         ruled_out = {name for role in self.mapped for name in EXCLUDES.get(role, ())}
         roles = {name: value for name, value in roles.items() if name not in ruled_out}
         roles |= {role: row.get(column) for role, column in self.settings.columns.items()}
@@ -111,6 +114,8 @@ class Converter:
             roles["messages"] = to_messages(roles["messages"], "messages")
         if roles.keys() & {"chosen", "rejected"}:
             _split_pair(roles, own_prompt="prompt" in self.mapped)
+        # Where the user has said that these are pairs, two texts with no common beginning are compared whole.
+        whole_texts = self.settings.roles is not None and roles.get(RAW) and not roles["prompt"].strip()
         if not roles.keys() & {"prompt", "messages", "text"}:
             raise UserError("no column is the prompt. Name it in `columns`, or build it with a `prompt` template.")
         if self.system and ("text" in roles or roles.get(RAW)):
@@ -119,8 +124,10 @@ class Converter:
             roles[role] = simplified(roles[role], "user" if role == "prompt" else "assistant")
         # A row with an empty completion can still be answered, so only a stage that trains on it drops it.
         for role in ("prompt", "chosen", "rejected", "messages", "text"):
-            if role in roles and says_nothing(roles[role]):
+            if role in roles and says_nothing(roles[role]) and not (whole_texts and role == "prompt"):
                 raise Dropped(f"empty {role}")
+        if whole_texts:
+            roles["prompt"] = roles["prompt"] or " "
         if "chosen" in roles and roles["chosen"] == roles["rejected"]:
             raise Dropped("chosen equals rejected")
         return roles

@@ -1,9 +1,10 @@
 """Prompt templates. A field is a column's name and nothing more, so a template can neither run code nor reach it."""
 
+import ast
 import json
+from contextlib import suppress
 from string import Formatter, ascii_uppercase
 
-from fairl_steps.data.messages import parsed
 from fairl_steps.data.values import Row, as_text
 from fairl_steps.errors import UserError, brief
 
@@ -40,7 +41,11 @@ class Template:
             )
         value = row[name]
         if field != name:
-            if not isinstance(items := parsed(value, name), list) or len(items) > len(ascii_uppercase):
+            items = value
+            for read in (json.loads, ast.literal_eval):  # pandas writes a list into a cell as Python does.
+                with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                    items = read(items) if isinstance(items, str) else items
+            if not isinstance(items, list) or len(items) > len(ascii_uppercase):
                 raise UserError(
                     f"`{self.key}` uses {{{field}}}, which needs a list of up to 26, but is {brief(value)}."
                 )

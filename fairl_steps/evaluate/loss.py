@@ -33,4 +33,6 @@ def evaluate(spec: TaskSpec, settings: Loss) -> Scored:
     summary = mean("loss", scores) | {"higher_is_better": False, "perplexity": math.exp(loss), "tokens": sum(tokens)}
     # A loss per token means something else under another tokenizer.
     basis = hash_value([[row[INDEX] for row in rows], tokens])
-    return Scored(summary | {"dropped": report["dropped"]}, samples, scores, basis)
+    return Scored(
+        summary | {"dropped": report["dropped"]}, samples, scores, basis, [sample["loss"] for sample in samples]
+    )

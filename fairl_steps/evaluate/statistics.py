@@ -17,6 +17,8 @@ class Scored:
     scores: list[float] | None
     # Two models' scores can be paired only if this is the same.
     basis: str | None = None
+    # Each question's own score, where `scores` holds its part in the mean instead. Such a task has no answers to show.
+    own_scores: list[float] | None = None
 
 
 def mean(metric: str, scores: list[float]) -> dict[str, Any]:

@@ -5,22 +5,33 @@ from typing import Any
 
 from fairl_steps.evaluate.statistics import Scored
 from fairl_steps.files import write_json, write_jsonl
+from fairl_steps.jobs.store import Store
 from fairl_steps.models import hardware, serving
 from fairl_steps.progress import say
-from fairl_steps.settings.specs import TaskSpec
+from fairl_steps.settings.specs import ModelRef, TaskSpec
 from fairl_steps.settings.tasks import Evaluation
 
 
 def run(spec: TaskSpec) -> dict[str, Any]:
     assert isinstance(spec.settings, Evaluation)
+    model = spec.model
+    number = model.snapshot if isinstance(model, ModelRef) else None
+    if number and number > len(Store(spec.store).open(str(spec.weights.stage))[1]["snapshots"]):
+        say("the stage ended before this snapshot, so there is nothing to evaluate")
+        return {}
     serving.begin()
     scored: Scored = pkgutil.resolve_name(spec.settings.implementation)(spec, spec.settings)
-    summary = {"task": spec.settings.task, "metric": "accuracy", "higher_is_better": True} | scored.summary
+    summary: dict[str, Any] = {
+        "task": spec.settings.task,
+        "metric": "accuracy",
+        "higher_is_better": True,
+    } | scored.summary
     if hardware.rank() == 0:
         write_json(spec.output / "summary.json", summary)
         write_jsonl(spec.output / "samples.jsonl", scored.samples)
         firsts = (sample for sample in scored.samples if not sample.get("sample") or "response" not in sample)
         answers = [str(sample.get("response", sample.get("prediction", ""))) for sample in firsts]
-        write_json(spec.output / "scores.json", {"scores": scored.scores, "answers": answers, "basis": scored.basis})
+        scores = {name: getattr(scored, name) for name in ("scores", "basis", "own_scores")}
+        write_json(spec.output / "scores.json", scores | {"answers": [] if scored.own_scores else answers})
     say(f"{summary['metric']} {summary[summary['metric']]:.4g} on {summary['n']} questions")
     return serving.details(spec)

@@ -17,7 +17,7 @@ OUTPUT_KEYS += [f"{name}_column" for name in COLUMNS]
 def _models(recipe: Recipe, pipeline: Pipeline, section: str, in_chats: bool) -> dict[str, str]:
     """The models' names, by what the recipe calls them."""
     secret = next((key for key in ("api_key", "mlp_api_key") if recipe[f"{section}.{key}"]), None)
-    if recipe[f"{section}.model"] and (secret or recipe.peek(f"{section}.api_endpoint")):
+    if recipe.peek(f"{section}.model") and (secret or recipe.peek(f"{section}.api_endpoint")):
         if not recipe[f"{section}.api_endpoint"]:
             raise recipe.error(f"{section}.{secret}", "needs `api_endpoint`: the address of an OpenAI-compatible API.")
         entry = {
@@ -28,8 +28,8 @@ def _models(recipe: Recipe, pipeline: Pipeline, section: str, in_chats: bool) ->
             entry["api_key"] = pipeline.secret(recipe, f"{section}.{secret}", recipe[f"{section}.{secret}"], "API_KEY")
         return {entry["model"]: pipeline.add("models", "api", entry)}
     given = [key for key in ("model_paths", "model_path", "model") if recipe.peek(f"{section}.{key}")]
-    if len(given) != 1:
-        raise recipe.error(section, "needs exactly one of `model_paths`, `model_path` and `model`.")
+    if not given:
+        raise recipe.error(section, "needs one of `model_paths`, `model_path` and `model`.")
     paths = recipe[key := f"{section}.{given[0]}"]
     thinking = recipe[f"{section}.enable_thinking"] if in_chats else None
     variables = {} if thinking is None else {"enable_thinking": thinking}
@@ -41,12 +41,12 @@ def _wording(recipe: Recipe, section: str) -> dict[str, Any]:
     system = recipe[f"{section}.system_prompt"]
     if recipe.peek(f"{section}.messages_column"):
         columns = {role: recipe[f"{section}.{role}_column"] for role in ("messages", "tools")}
-        return {"columns": {role: column for role, column in columns.items() if column}, "system": system}
+        return {"columns": {role: column for role, column in columns.items() if column}, "roles": [], "system": system}
     if user := recipe[f"{section}.user_prompt"]:
-        return {"system": system, "prompt": user}
+        return {"roles": [], "system": system, "prompt": user}
     truth = recipe.peek(f"{section}.ground_truth_column")
     joined = "\n".join(f"{{{column}}}" for column in recipe[f"{section}.dataset_columns"] if column != truth)
-    return {"prompt": system or joined, "chat": False}
+    return {"roles": [], "prompt": system or joined, "chat": False}
 
 
 def add_answering(recipe: Recipe, pipeline: Pipeline, section: str) -> tuple[str, dict[str, str]]:
@@ -55,10 +55,15 @@ def add_answering(recipe: Recipe, pipeline: Pipeline, section: str) -> tuple[str
     source = pipeline.source(recipe, *(f"{section}.dataset_{key}" for key in ("name", "split", "subset")))
     if source["path"] == "cais/mmlu":
         source["subset"] = source["subset"] or "all"
+    for column in ("response", "confidence") if pipeline.for_command and recipe.release == "0.2" else ("response",):
+        if recipe.peek(f"{section}.{column}_column") in recipe.peek(f"{section}.dataset_columns"):
+            raise recipe.error(
+                f"{section}.dataset_columns", f"holds the name of an output column. Set `{column}_column`."
+            )
     wording, job = _wording(recipe, section), {}
     if evaluation := recipe.sections.evaluation if section == "evaluation" else None:
         recipe.used.add("evaluation.output_type")
-        recipe.accept("evaluation.choice_labels", *(list(ascii_uppercase[:count]) for count in range(2, 11)))
+        recipe.accept("evaluation.choice_labels", list(ascii_uppercase[:10]))
         wording["columns"] = {"answer": recipe["evaluation.ground_truth_column"]}
         job["task"] = "letter" if evaluation.asks_for_letters else "gsm8k"
         if evaluation.asks_for_letters:
@@ -80,7 +85,7 @@ def add_answering(recipe: Recipe, pipeline: Pipeline, section: str) -> tuple[str
     )
     settings["confidence"] = wants_confidence and not remote
     settings["resources"] = {"gpus": pipeline.gpus} if pipeline.gpus > 1 else None
-    kind = {"letter": tasks.Letter, "gsm8k": tasks.Gsm8k, None: tasks.Inference}[job.get("task")]
+    kind: Any = {"letter": tasks.Letter, "gsm8k": tasks.Gsm8k, None: tasks.Inference}[job.get("task")]
     name = pipeline.add(
         section, {"letter": "choices", "gsm8k": "maths"}.get(job.get("task", ""), "answers"), lean(settings, kind)
     )

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from fairl_steps.settings.base import Names, Settings
 
@@ -69,9 +69,9 @@ class Training(Settings):
     num_train_epochs: int | float = 3
     max_steps: int = -1
     warmup_steps: int = 50
-    logging_steps: int = 10
-    save_steps: int = 500
-    eval_steps: int = 500
+    logging_steps: float = Field(10, ge=0)
+    save_steps: float = Field(500, ge=0)
+    eval_steps: float = Field(500, ge=0)
     bf16: bool = True
     fp16: bool = False
     gradient_checkpointing: bool = True
@@ -104,6 +104,8 @@ class Training(Settings):
 
 
 class Wandb(Settings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
     enabled: bool = True
     project: str = "rl"
     entity: str | None = None

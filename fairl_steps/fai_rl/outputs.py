@@ -9,10 +9,13 @@ from typing import Any
 import jsonschema
 
 from fairl_steps.data.spreadsheet import write_csv
+from fairl_steps.data.stored import input_columns, read_split
 from fairl_steps.data.values import Row
+from fairl_steps.errors import suggest
 from fairl_steps.fai_rl.keys import Answering, Evaluation, Inference
 from fairl_steps.fai_rl.recipe import Recipe
 from fairl_steps.files import read_json, read_jsonl, write_json
+from fairl_steps.progress import warn
 from fairl_steps.rewards.graders import LetterGrader
 from fairl_steps.rewards.maths import final_answer
 
@@ -51,14 +54,19 @@ def tool_calls(text: str) -> list[Row]:
     return calls
 
 
-def _inputs(line: Row, keys: Answering) -> Row:
-    known = {name.strip().lower(): value for name, value in line.items()}
-    return {name: known.get(f"input_{name.lower()}", known.get(name.lower())) for name in keys.dataset_columns}
+def _inputs(data: Path, keys: Answering) -> list[Row]:
+    """Each row's `dataset_columns`, as its file gave them."""
+    rows = [
+        {name.strip().lower(): value for name, value in input_columns(row).items()} for row in read_split(data, "all")
+    ]
+    for name in keys.dataset_columns:
+        if name.lower() not in rows[0]:
+            warn(f"dataset_columns names '{name}', which the data lacks, so it is empty. {suggest(name, rows[0])}")
+    return [{name: row.get(name.lower()) for name in keys.dataset_columns} for row in rows]
 
 
-def _response_row(line: Row, label: Row, keys: Answering, release: str, validator: Any) -> Row:
-    if release == "0.1":
-        return {keys.response_column: line["response"]} | label | _inputs(line, keys)
+def _response(line: Row, keys: Answering, validator: Any) -> Row:
+    """The columns that 0.2 writes after the inputs."""
     text, extra = line["response"], {}
     if isinstance(keys, Inference):
         if keys.enable_thinking or validator:
@@ -69,12 +77,10 @@ def _response_row(line: Row, label: Row, keys: Answering, release: str, validato
             extra = {keys.parse_ok_column: not fault, keys.schema_error_column: fault} | extra
         if keys.messages_column:
             extra[keys.tool_calls_column] = line.get("tool_calls") or tool_calls(text)
-    return (
-        _inputs(line, keys)
-        | label
-        | {keys.response_column: text, keys.confidence_column: line.get("confidence")}
-        | extra
-    )
+    return {
+        keys.response_column: text,
+        keys.confidence_column: None if keys.api_endpoint else line["confidence"],
+    } | extra
 
 
 def _metrics(lines: list[Row]) -> Row:
@@ -95,16 +101,19 @@ def write_answers(recipe: Recipe, keys: Answering, folders: dict[str, Path], dat
     name = "samples.jsonl" if isinstance(keys, Evaluation) else "responses.jsonl"
     lines = {model: read_jsonl(folder / name) for model, folder in folders.items()}
     labels = {model: {keys.checkpoint_column: model} if len(folders) > 1 else {} for model in folders}
-    labelled = [(line, labels[model]) for model in folders for line in lines[model]]
+    inputs = _inputs(data, keys)
+    labelled = [(line, labels[model], row) for model in folders for line, row in zip(lines[model], inputs, strict=True)]
     output, validator, read = Path(keys.output_file), validator_of(recipe), read_json(data / "report.json")
     files = [
         output,
         *(output.with_name(output.stem + end) for end in ("_summary.json", "-eval.csv", "-eval-summary.json")),
     ]
 
-    write_csv(
-        output, [_response_row(line, label, keys, recipe.release, validator) for line, label in labelled], "utf-8"
-    )
+    if recipe.release == "0.1":
+        rows = [{keys.response_column: line["response"]} | label | row for line, label, row in labelled]
+    else:
+        rows = [row | label | _response(line, keys, validator) for line, label, row in labelled]
+    write_csv(output, rows, "utf-8")
     config = {"config": keys.model_dump(exclude={"api_key", "mlp_api_key", "api_endpoint"})}
     counts = {"total_examples": read["rows_read"], "successful_examples": read["rows_kept"]}
     counts |= {
@@ -120,11 +129,11 @@ def write_answers(recipe: Recipe, keys: Answering, folders: dict[str, Path], dat
     graded = [
         label
         | {"prediction": line["prediction"], "ground_truth": truth(line["answer"])}
-        | _inputs(line, keys)
+        | row
         | {"correct": line["correct"]}
-        for line, label in labelled
+        for line, label, row in labelled
     ]
     write_csv(files[2], graded, "utf-8")
     each = {"checkpoint_metrics": {model: _metrics(lines[model]) for model in folders}} if len(folders) > 1 else {}
-    write_json(files[3], {"metrics": _metrics([line for line, _ in labelled])} | each | config)
+    write_json(files[3], {"metrics": _metrics([line for line, *_ in labelled])} | each | config)
     return files

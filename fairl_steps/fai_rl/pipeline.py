@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,8 @@ class Pipeline:
 
     def secret(self, recipe: Recipe, key: str, value: str, variable: str) -> str:
         """What stands for a secret in the config, which is stored with the results."""
+        names = (f"{variable}_{number}" if number > 1 else variable for number in count(1))
+        variable = next(name for name in names if self.environment.get(name, value) == value)
         if not self.for_command:
             recipe.remark(key, f"a secret is not copied into a config. Export it as {variable}.")
         self.environment[variable] = value
@@ -85,6 +88,10 @@ class Pipeline:
             if (place := Path(os.path.normpath(path))).is_relative_to(folder):
                 if place != Path(folder):
                     recipe.remark(key, f"stands for {stage}'s final weights. For earlier ones, see `snapshots`.")
+                if settings.get("template_variables"):
+                    recipe.remark(
+                        "enable_thinking", f"no effect, since {stage} keeps the template it was trained with."
+                    )
                 return stage
         if "://" in path and not self.for_command:
             recipe.remark(key, "a config's model is a folder or a Hub id. Download it, and name the folder.")

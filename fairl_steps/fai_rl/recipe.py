@@ -17,7 +17,9 @@ ONLY_IN = {
     "0.1": "*.value_model_name *.group_size *.model_path *.mlp_api_key *.output_type",
     "0.2": "s3.* *.s3_* reward_api.* local_reward_function.* *.early_stopping* *.eval_enabled *.eval_split_ratio "
     "*.num_generations *.model_paths *.api_* *.base_url *.user_prompt *.messages_column *.text_column "
-    "*.response_column *.confidence_column *.json_schema*",
+    "*.response_column *.confidence_column *.checkpoint_column *.json_schema* *.lora_exclude_modules "
+    "*.resume_from_checkpoint *.ddp_find_unused_parameters *.per_device_eval_batch_size *.metric_for_best_model "
+    "*.ignore_mismatched_sizes",
 }
 VISION = "vision vision.* *.freeze_vision_tower *.image_* *.video_* *.max_image_pixels"
 # Why a key that the translation has not used has no effect.
@@ -40,11 +42,12 @@ REASONS = {
     "*.verify_ssl": "certificates are always checked. Name your own authority in REQUESTS_CA_BUNDLE",
     "*.delete_local_after_upload": "nothing is deleted unasked. `fairl gc` frees room",
     "*uploader": "uploads go through s3fs",
-    "*.choice_labels": "choices are lettered from A to J",
+    "*.choice_labels": "choices are lettered from A, and any letter up to J is read as an answer",
     "*.prompt_template": "FAI-RL never used it either",
     "*.json_schema_from_column *.json_schema_infer_enums": "no schema is inferred. Give `json_schema`",
     "*.temperature *.top_p": "decoding is greedy",
     "*split *subset": "a file has no splits or subsets",
+    "*.model *.model_path": "`model_paths` comes first",
     "*.lora_*": "`use_lora` is off",
 }
 
@@ -63,7 +66,7 @@ def _leaves(values: Any, above: str = "") -> Iterator[tuple[str, Any]]:
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError, MemoryError, RecursionError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return {"true": True, "false": False, "null": None}.get(text.lower(), text)
 
 
@@ -74,7 +77,8 @@ class Recipe:
         for override in overrides:
             key, equals, text = override.partition("=")
             if not equals or "." not in key:
-                raise UserError(f"an override is section.key=value, as in training.max_steps=10, but '{key}' is not.")
+                begins = re.split(r"[^\w.]", key)[0]  # The rest may be a secret.
+                raise UserError(f"the override '{begins}' should be section.key=value, as in training.max_steps=10.")
             key = re.sub(r"\[(\d+)\]", r".\1", key)
             self.document.values = with_key(self.document.values, key, _literal(text))
             self.document.places[self._parts(key)] = "the command line"
@@ -86,7 +90,8 @@ class Recipe:
             )
         self.sections = self.document.validate(Sections)
         fitting = [name for name, keys in ONLY_IN.items() if any(matches(key, keys) for key in self.written)]
-        self.release = fitting[0] if len(fitting) == 1 else release
+        by_algorithm = {"cpt": "0.2", "ppo": "0.1"}.get(self.peek("training.algorithm"))
+        self.release = by_algorithm or (fitting[0] if len(fitting) == 1 else release)
         self.used: set[str] = set()
         self.remarks: dict[str, str] = {}
 

@@ -2,11 +2,12 @@
 
 import re
 from typing import Any
+from urllib.parse import urlsplit
 
 from fairl_steps.fai_rl.pipeline import Pipeline, lean
 from fairl_steps.fai_rl.recipe import Recipe
 from fairl_steps.settings.rewards import ServerReward
-from fairl_steps.settings.services import SECRET_NAME
+from fairl_steps.settings.services import looks_secret
 
 TAGS_PROMPT = """Think inside <reasoning> tags, then give only the result inside <answer> tags. For "What is 3 + 4?":
 <reasoning>
@@ -32,7 +33,9 @@ def _without_secrets(recipe: Recipe, pipeline: Pipeline, key: str, every: bool =
     def hidden(name: str, value: Any) -> Any:
         if isinstance(value, dict):
             return {inner: hidden(inner, item) for inner, item in value.items()}
-        if not (isinstance(value, str) and (every or SECRET_NAME.search(name))) or "${" in value:
+        if isinstance(value, list):
+            return [hidden(name, item) for item in value]
+        if not (isinstance(value, str) and looks_secret("secret" if every else name, value)):
             return value
         return pipeline.secret(recipe, f"{key}.{name}", value, "REWARD_" + re.sub(r"\W", "_", name).upper())
 
@@ -49,7 +52,18 @@ def rewards_of(recipe: Recipe, pipeline: Pipeline) -> list[dict[str, Any]]:
         kwargs = _without_secrets(recipe, pipeline, "local_reward_function.kwargs")
         return [{"function": function} | ({"kwargs": kwargs} if kwargs else {})]
     if recipe.sections.reward_api is None:
+        if recipe.release == "0.2":
+            recipe.remark(
+                "reward_api", "is absent, so 0.1's three rewards apply, with the prompt that asks for their tags."
+            )
         return list(_built_in("reasoning").values())
+    address = urlsplit(recipe["reward_api.endpoint"])
+    if (
+        recipe["reward_api.headers"]
+        and address.scheme != "https"
+        and address.hostname not in ("localhost", "127.0.0.1")
+    ):
+        raise recipe.error("reward_api.headers", "would cross the network unencrypted. Use an https endpoint.")
     recipe.accept("reward_api.verify_ssl", True)
     names = {"response_field": "response_field", "timeout": "timeout_seconds", "retries": "max_retries"}
     server = {

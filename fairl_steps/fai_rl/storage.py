@@ -32,7 +32,7 @@ def _cached(ingredients: Any, make: Any) -> str:
             partial.mkdir()
             make(partial)
             partial.rename(folder)
-    return str(folder)
+    return str(folder.absolute())
 
 
 def _downloaded(url: str) -> str:

@@ -1,5 +1,6 @@
 """Calls a server with retries and a rate limit. Messages name it as the config does, and so hold no secret."""
 
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -55,7 +56,10 @@ class Client:
                 self.next_request = max(self.next_request, time.monotonic() + min(int(pause), LONGEST_PAUSE))
             raise ValueError(f"answered HTTP {response.status_code}")
         if response.status_code >= 300:
-            raise UserError(f"the {self.noun} at {self.settings.url} answered HTTP {response.status_code}. {self.fix}")
+            # A server's own message may quote the key, but the name of its error does not.
+            code = re.search(r'"(?:code|type)":\s*"([A-Za-z_]{1,40})"', response.text)
+            status = f"HTTP {response.status_code}" + (f" ({code[1]})" if code else "")
+            raise UserError(f"the {self.noun} at {self.settings.url} answered {status}. {self.fix}")
         try:
             return response.json()
         except ValueError:

@@ -10,8 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from fairl_steps.data.messages import Message, as_turns, before_reply, conversation
+from fairl_steps.data.stored import ORIGIN
 from fairl_steps.data.values import Row
-from fairl_steps.errors import Interrupted
+from fairl_steps.errors import Failure, Interrupted
 from fairl_steps.files import hash_value, json_line, write_json, write_jsonl
 from fairl_steps.jobs.http import Client
 from fairl_steps.progress import Progress, say
@@ -61,7 +62,8 @@ def _read(reply: Any, confidence: bool) -> Row:
 
 
 def _earlier_replies(spec: TaskSpec) -> dict[tuple[int, int], Row]:
-    file, lines = spec.work / "replies.jsonl", []
+    file = spec.work / "replies.jsonl"
+    lines: list[Any] = []
     with suppress(FileNotFoundError, ValueError), file.open("rb") as written:  # A kill may have cut the last line.
         lines.extend(map(json.loads, written))
     write_jsonl(file, lines)
@@ -71,7 +73,9 @@ def _earlier_replies(spec: TaskSpec) -> dict[tuple[int, int], Row]:
 def ask(spec: TaskSpec, endpoint: Endpoint, settings: Sampling, rows: list[Row], samples: int) -> list[list[Row]]:
     """For each row, its samples."""
     client = Client(
-        endpoint, "endpoint", "Check its `url`, `model` and `api_key`, and that it takes the job's settings."
+        endpoint,
+        "endpoint",
+        "Check its `url`, `model` and `api_key`, and that it takes this prompt and these settings.",
     )
     address, mark, query = client.url.partition("?")
     client.url = f"{address.rstrip('/').removesuffix('/chat/completions')}/chat/completions{mark}{query}"
@@ -91,9 +95,9 @@ def ask(spec: TaskSpec, endpoint: Endpoint, settings: Sampling, rows: list[Row],
         body = {name: value for name, value in body.items() if value is not None}
         try:
             sample = client.post(body, lambda reply: _read(reply, getattr(settings, "confidence", False)))
-        except Exception:
+        except Failure as failure:
             stopping.set()
-            raise
+            raise type(failure)(f"{rows[row].get(ORIGIN, f'question {row + 1}')}: {failure}") from None
         with writing, (spec.work / "replies.jsonl").open("a", encoding="utf-8") as file:
             file.write(json_line([row, number, sample]))
             replies[row, number] = sample

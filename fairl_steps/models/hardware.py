@@ -1,6 +1,5 @@
 """The device and number format of this process, and its place among the job's processes."""
 
-import gc
 import os
 import platform
 from typing import Any, TypeVar
@@ -67,11 +66,6 @@ def token_budget(asked: int | None, learning: bool = False) -> int:
     """A pass without gradients keeps no activations, so it can take more tokens, and share more of them."""
     on_gpu = torch.cuda.is_available()
     return asked or ((8192 if on_gpu else 512) if learning else (16384 if on_gpu else 4096))
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def gather(value: T) -> list[T]:

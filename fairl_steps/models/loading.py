@@ -14,6 +14,7 @@ from fairl_steps.errors import UserError
 from fairl_steps.files import read_json, stamp
 from fairl_steps.jobs.store import MANIFEST
 from fairl_steps.models import hardware
+from fairl_steps.progress import warn
 from fairl_steps.settings.specs import ModelRef
 
 
@@ -44,7 +45,8 @@ def load_chat(model: ModelRef) -> Chat:
         tokenizer.chat_template = model.root.chat_template
     for name, value in model.root.template_variables.items():
         if not isinstance(tokenizer.chat_template, str) or name not in tokenizer.chat_template:
-            raise UserError(f"the chat template of {model.root.path} has no variable '{name}'. Remove it.")
+            warn(f"the chat template of {model.root.path} has no variable '{name}', so setting it has no effect.")
+            continue
         # Written into the template, so that the exported model reads chats as it did in training.
         tokenizer.chat_template = f"{{%- set {name} = {json.dumps(value)} %}}{tokenizer.chat_template}"
     tokenizer.add_tokens([transformers.AddedToken(token, normalized=False) for token in model.added_tokens])

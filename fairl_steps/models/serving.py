@@ -32,7 +32,7 @@ def begin() -> None:
 
 
 def details(spec: TaskSpec) -> dict[str, Any]:
-    if isinstance(spec.model, EndpointRef):
+    if isinstance(spec.model, EndpointRef) or spec.responses:
         return {}
     return {"hardware": hardware.describe(Layout.current()), "precision": str(dtype_of(spec)).removeprefix("torch.")}
 
@@ -40,7 +40,10 @@ def details(spec: TaskSpec) -> dict[str, Any]:
 def load_stock(spec: TaskSpec) -> Any:
     """With one process and several GPUs, the layers are spread over them."""
     spread = hardware.world_size() == 1 and torch.cuda.device_count() > 1
-    options = {"attention": spec.settings.attention, "device_map": "auto" if spread else {"": hardware.device()}}
+    options: dict[str, Any] = {
+        "attention": spec.settings.attention,
+        "device_map": "auto" if spread else {"": hardware.device()},
+    }
     return load_trained(spec.weights, spec.store, dtype_of(spec), **options).eval()
 
 

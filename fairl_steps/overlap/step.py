@@ -12,7 +12,7 @@ from fairl_steps.data.values import Row
 from fairl_steps.files import write_json
 from fairl_steps.progress import say
 from fairl_steps.settings.specs import OverlapSpec
-from fairl_steps.settings.tasks import MultipleChoice
+from fairl_steps.settings.tasks import MultipleChoice, OnRows
 
 RUN = 13
 # A shorter question is too common a phrase to count inside other text.
@@ -71,6 +71,7 @@ def run(spec: OverlapSpec) -> dict[str, Any]:
     if isinstance(spec.settings, MultipleChoice):
         rows, _ = load_questions(spec.store / spec.data.id, spec.settings.model_copy(update={"shots": 0}))
     else:
+        assert isinstance(spec.settings, OnRows)
         rows = task_rows(spec.store, spec.data, spec.settings)
     texts = list(map(_asked, rows))
     questions = Questions(texts)

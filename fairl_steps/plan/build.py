@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from fairl_steps import __version__
 from fairl_steps.plan.graph import Plan
@@ -48,7 +49,12 @@ class Builder(TaskJobs):
     def report(self) -> None:
         plan = self.plan
         gates = {name: task.gate for name, task in self.config.evaluation.items() if task.gate}
-        shown = {"folder": str(plan.folder), "links": dict(plan.links), "notes": plan.notes, "gates": gates}
+        shown: dict[str, Any] = {
+            "folder": str(plan.folder),
+            "links": dict(plan.links),
+            "notes": plan.notes,
+            "gates": gates,
+        }
         shown["graph"] = boxes(plan)
         ingredients = shown | {"order": list(plan.links), "fairl": __version__}
         parents = list(plan.links.values())
@@ -56,7 +62,7 @@ class Builder(TaskJobs):
         plan.links["report"] = report.id
         plan.jobs[report.id].on_submit_host = True
         if gates:
-            values = {"name": "gates", "step": "gate", "parents": [report.id]}
+            values: dict[str, Any] = {"name": "gates", "step": "gate", "parents": [report.id]}
             plan.jobs[self.add(Spec, "gates", {"report": report.id}, (), **values).id].on_submit_host = True
 
 

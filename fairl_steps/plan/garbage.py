@@ -31,8 +31,9 @@ def _linked(folder: Path) -> set[str]:
     return {Path(os.readlink(link)).name for pattern in PATTERNS for link in folder.glob(pattern) if link.is_symlink()}
 
 
-def needs_of(plan: Plan) -> Needs:
-    store, needs = plan.store, Needs()
+def needs_of(plan: Plan, forget_missing: bool) -> Needs:
+    """The plan's own jobs count too, since the last run may have been a trial of other settings."""
+    store, needs = plan.store, Needs(planned=set(plan.jobs))
     for folder in plan.results.glob("*/"):
         needs.kept |= _linked(folder) if folder.resolve() != store.root.resolve() else set()
     for file in (store.root / RECORDS).glob("*.json"):
@@ -41,6 +42,8 @@ def needs_of(plan: Plan) -> Needs:
         visible = os.access(folder, os.R_OK | os.X_OK)
         if not visible:
             needs.missing[file] = folder
+            if forget_missing:
+                continue
         needs.planned.update(record["planned"])
         needs.kept |= _linked(folder) if visible else set()
         if not visible or is_live(folder):

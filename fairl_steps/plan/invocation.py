@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -88,9 +89,12 @@ def _install_hooks(workflow: Any, run: Run) -> None:
                 workflow.config_settings.configfiles = []  # Or a queued job would fail once its file is gone.
             start(log)
 
+        def on_end(succeeded: bool, log: Any) -> None:
+            run.finish(succeeded)
+            (succeed if succeeded else fail)(log)
+
         workflow._onstart = on_start
-        workflow._onsuccess = lambda log: (run.finish(succeeded=True), succeed(log))
-        workflow._onerror = lambda log: (run.finish(succeeded=False), fail(log))
+        workflow._onsuccess, workflow._onerror = partial(on_end, True), partial(on_end, False)
         return execute(*arguments, **named)
 
     workflow.execute = hooked

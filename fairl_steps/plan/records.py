@@ -28,7 +28,10 @@ def record_plan(plan: Plan, unfinished: set[str]) -> None:
     file, folder = _place(plan)
     earlier: dict[str, Any] = read_json_or(file, {})
     finished = {name: ids[0] for name, ids in plan.targets.items() if len(ids) == 1 and ids[0] not in unfinished}
-    record = {"folder": folder, "planned": list(plan.jobs), "made": earlier.get("made", {}) | finished}
+    # Until a `best` is chosen, whatever followed it before may be needed again.
+    undecided = any(job.provisional for job in plan.jobs.values())
+    planned = list(dict.fromkeys([*(earlier.get("planned", []) if undecided else []), *plan.jobs]))
+    record = {"folder": folder, "planned": planned, "made": earlier.get("made", {}) | finished}
     if record != earlier:
         write_json(file, record)
 

@@ -44,7 +44,12 @@ class ModelJobs(Assembly):
                 root = self.sources.model(settings)
             self.plan.models[name] = ModelRef(name=name, root=root)
             if root.revision:
-                values = {"name": f"fetch_{name}", "step": "fetch", "store": self.plan.checks, "model": root}
+                values: dict[str, Any] = {
+                    "name": f"fetch_{name}",
+                    "step": "fetch",
+                    "store": self.plan.checks,
+                    "model": root,
+                }
                 ingredients = {"folder": str(root.folder), "code": root.trust_remote_code}
                 self.downloads[root.folder] = artifact = self.add(FetchSpec, "fetch", ingredients, key, **values).id
                 self.plan.jobs[artifact].on_submit_host = True

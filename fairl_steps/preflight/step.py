@@ -140,7 +140,7 @@ def check_task(spec: TaskSpec, has_rows: bool) -> dict[str, Any]:
 def _kind_of(job: Spec) -> Any:
     """Models that read text alike need one check of a task between them."""
     if isinstance(job, TaskSpec) and isinstance(model := job.model, ModelRef):
-        return job.where, model.root.content, str(model.root.template), *model.added_tokens
+        return job.where, job.step, model.root.content, str(model.root.template), *model.added_tokens
     return job.id
 
 

@@ -51,7 +51,7 @@ def _text(value: Any) -> str:
 
 
 def _asked(sample: dict[str, Any]) -> str:
-    if isinstance(sample.get("choices"), list) and "subject" in sample:
+    if isinstance(sample.get("choices"), list) and {"subject", "question"} <= sample.keys():
         choices = (f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, sample["choices"], strict=False))
         return _text("\n".join([f"[{sample['subject']}] {sample['question']}", *choices]))
     prompt = next((sample[name] for name in ("prompt", "messages", "conversations", "text") if sample.get(name)), "")

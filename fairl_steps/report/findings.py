@@ -20,6 +20,7 @@ class Result:
     scores: list[float] | None
     answers: list[str]
     basis: str | None
+    own_scores: list[float] | None
 
     @property
     def value(self) -> float:
@@ -37,7 +38,7 @@ class Findings:
         self.results: dict[str, dict[str, Result]] = {}
         self.snapshots: dict[str, dict[str, Result]] = {}
         for link, artifact in spec.links.items():
-            if link.startswith("evaluation/"):
+            if link.startswith("evaluation/") and (spec.store / artifact / "scores.json").exists():
                 (_, task, model), folder = link.split("/"), spec.store / artifact
                 result = Result(artifact, read_json(folder / "summary.json"), **read_json(folder / "scores.json"))
                 is_snapshot = model in spec.notes and spec.notes[model].snapshot_of
@@ -56,7 +57,7 @@ class Findings:
         return (self.spec.notes[model].alias_of if model in self.spec.notes else None) or model
 
     def ranked(self, task: str) -> list[str]:
-        """The best first. Of equals, the one that took fewer stages to make."""
+        """The best first, and equals in the order of the config."""
         return sorted(self.results[task], key=lambda model: -self.results[task][model].merit)
 
     def _comparisons(self, task: str) -> list[Finding]:
@@ -70,6 +71,9 @@ class Findings:
                 named = {"task": task, "metric": result.summary["metric"], "model": model, "against": name}
                 paired = result.scores and other.scores and result.basis == other.basis
                 measured = compare(result.scores or [], other.scores or []) if paired else {}
+                if paired and result.own_scores and other.own_scores:
+                    counted = compare(result.own_scores, other.own_scores)
+                    measured |= {side: counted[side] for side in ("up", "down")}
                 found.append(named | {"roles": roles} | measured)
         return found
 

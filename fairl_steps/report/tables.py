@@ -4,7 +4,7 @@ from typing import Any
 
 from fairl_steps.files import read_json
 from fairl_steps.jobs.store import Manifest, final_validation
-from fairl_steps.report.findings import Findings
+from fairl_steps.report.findings import Findings, Result
 from fairl_steps.settings.specs import ReportSpec
 
 Rows = list[dict[str, Any]]
@@ -43,7 +43,7 @@ def subjects(findings: Findings) -> Rows:
 
 def snapshots(spec: ReportSpec, manifests: dict[str, Manifest], findings: Findings) -> Rows:
     """Each stage's scores over its steps: from its parent's, through its snapshots', to its own."""
-    points = {}
+    points: dict[tuple[str, str, int], Result] = {}
     for task, results in findings.snapshots.items():
         for name, result in results.items():
             stage, number = spec.notes[name].snapshot_of or ("", 0)

@@ -1,13 +1,19 @@
-"""A job's rewards, ready to score, with their models loaded."""
+"""A job's rewards, with their models loaded, and their scores for an inference job's responses."""
 
 from pathlib import Path
 from typing import Any
 
+from fairl_steps.data.values import Row
 from fairl_steps.errors import UserError
 from fairl_steps.files import hash_file
+from fairl_steps.models.serving import in_parts
+from fairl_steps.rewards.base import Completion
 from fairl_steps.rewards.combined import Rewards
 from fairl_steps.rewards.model import ModelScorer
+from fairl_steps.settings.sources import Data
 from fairl_steps.settings.specs import Spec
+
+RESPONSES_PER_PART = 256
 
 
 def load_rewards(spec: Spec, rewards: list[Any], budget: int, share_prefixes: bool = True) -> Rewards:
@@ -16,3 +22,9 @@ def load_rewards(spec: Spec, rewards: list[Any], budget: int, share_prefixes: bo
             raise UserError(f"{path} has changed since the run began. Run again to use its new content.")
     offload = "frozen" in spec.resources.offload
     return Rewards(rewards, lambda name: ModelScorer(spec.helpers[name], spec.store, budget, share_prefixes, offload))
+
+
+def score_responses(spec: Spec, rows: list[Row], lines: list[Row], data: Data, rewards: Rewards) -> list[Row]:
+    """`lines` are those of responses.jsonl, and `rows` holds the prepared row that each one answers."""
+    completions = [Completion.of(line["response"], row, data) for row, line in zip(rows, lines, strict=True)]
+    return in_parts(spec, completions, RESPONSES_PER_PART, "response", rewards)

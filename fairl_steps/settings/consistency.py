@@ -16,6 +16,10 @@ from fairl_steps.settings.training import Stage
 if TYPE_CHECKING:
     from fairl_steps.settings.config import Config
 
+# These change what a loss means.
+LOSS_KEYS = ["beta", "loss_type", "loss_weights", "label_smoothing", "desirable_weight", "undesirable_weight"]
+LOSS_KEYS += ["max_length", "overlong", "add_tokens"]
+
 
 def _known(name: str, names: Iterable[str], noun: str, *where: str) -> None:
     if name not in names:
@@ -61,19 +65,14 @@ def _best(config: "Config", best: Best, *where: str) -> None:
     measured += [f"eval_rewards/{reward.title}" for reward in getattr(stages[0], "rewards", [])]
     best.by = f"eval_{best.by.removeprefix('eval_')}" if best.by else measured[0]
     _known(best.by, measured, "validation metric", *where, "by")
-    best.goal = best.goal or ("min" if best.by == "eval_loss" else "max")
-    # Whatever changes the meaning of the metric.
-    scaled = (
-        ["beta", "loss_type", "loss_weights", "desirable_weight", "undesirable_weight"]
-        if best.by in ("eval_loss", "eval_rewards/margins", "eval_rewards/chosen")
-        else []
-    )
-    differing = {
-        key
-        for key in [*scaled, *["rewards"] * (best.by == "eval_reward")]
-        for stage in stages
-        if getattr(stage, key, None) != getattr(stages[0], key, None)
-    }
+    best.goal = best.goal or ("min" if best.by in ("eval_loss", "eval_completions/truncated") else "max")
+    keys = ["rewards"] * (best.by == "eval_reward")
+    if best.by in ("eval_loss", "eval_rewards/margins", "eval_rewards/chosen"):
+        keys += [*LOSS_KEYS, *["start"] * hasattr(stages[0], "beta")]
+    differing = {key for key in keys for one in stages if getattr(one, key, None) != getattr(stages[0], key, None)}
+    roots = [{stage.start for stage in config.ancestry([name])} & config.pretrained.keys() for name in best.of]
+    if "start" in differing or (best.by == "eval_loss" and any(root != roots[0] for root in roots)):
+        differing = differing - {"start"} | {"from"}  # Another reference, or other tokens.
     differing |= {"data" for stage in stages if _held_out(config, stage) != _held_out(config, stages[0])}
     differing |= {"method" for stage in stages if stage.metrics != stages[0].metrics}
     if differing:
@@ -119,6 +118,9 @@ def _task(config: "Config", task: Any, *where: str) -> None:
     if getattr(task, "curve", False) and not any(config.stages[m].curve_points for m in models if m in config.stages):
         fix = "Give one `snapshots: 3`, or `snapshot_steps` with `max_steps`."
         raise problem(f"none of its stages has a known number of snapshots. {fix}", *where, "curve")
+    for name in config.best.keys() & models if getattr(task, "curve", False) else ():
+        if any(config.stages[one].curve_points and one not in models for one in config.best[name].of):
+            raise problem(f"cannot follow {name}, which is chosen later. Add its stages to `models`.", *where, "curve")
     if gate := getattr(task, "gate", None):
         gate.models = gate.models or [model for model in models if config.stages_of(model)]
         if not gate.models:

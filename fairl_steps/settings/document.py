@@ -22,7 +22,7 @@ class Document:
     source: str
     values: dict[str, Any] = field(default_factory=dict)
     places: dict[Key, str] = field(default_factory=dict)
-    # The keys that `--set` gave.
+    # The keys that were set after their stage's sweep: by `--set`, or in a config that extends the sweep's.
     commanded: set[str] = field(default_factory=set)
     # For each swept stage its variants, and for each of those the values that tell it from the others.
     sweeps: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
@@ -30,6 +30,7 @@ class Document:
     def update(self, other: "Document") -> None:
         self.values = merged(self.values, other.values)
         self.places |= other.places
+        self.commanded |= other.commanded
 
     def locate(self, *key: str | int) -> str:
         """Name a key for a message: `run.yaml, line 7: stages.dpo.beta`."""

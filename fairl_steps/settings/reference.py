@@ -28,7 +28,18 @@ An unknown key is an error, and so is a key that could have no effect. For compl
 and `no` is text. `extends: other.yaml`, or a list of files, lays a config over others, key by key; those paths are
 relative to the config itself.
 """
-FINGERPRINTED = (Data, Responses, Lora, EarlyStopping, Mix, *METHODS, *REWARDS, Endpoint, Inference, *EVALUATIONS)
+FINGERPRINTED: tuple[type[BaseModel], ...] = (
+    Data,
+    Responses,
+    Lora,
+    EarlyStopping,
+    Mix,
+    *METHODS,
+    *REWARDS,
+    Endpoint,
+    Inference,
+    *EVALUATIONS,
+)
 SHORTHANDS = dict.fromkeys(["Model", "Data", "Mix", "Responses"], ("string",)) | {
     "Lora": ("boolean",),
     "EarlyStopping": ("boolean",),

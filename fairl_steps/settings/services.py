@@ -17,23 +17,32 @@ SECRET_NAME = re.compile(
 Version = Annotated[str | None, shorthand(str, int, float)]
 
 
+def looks_secret(name: str, value: str) -> bool:
+    """A name such as `sort_key` or `eos_token` is taken for a secret's only with a value that could be one."""
+    could_be = re.search(r"_(key|token)s?$", name, re.IGNORECASE) and re.fullmatch(r"(?=.*\d)[\w.+/=-]{16,}", value)
+    return bool(value and "${" not in value and (SECRET_NAME.search(name) or could_be))
+
+
 def refuse_secrets(place: str, values: dict[str, Any]) -> None:
     for name, value in values.items():
-        if isinstance(value, dict):
-            refuse_secrets(place, value)
-        elif value and isinstance(value, str) and SECRET_NAME.search(name) and "${" not in value:
-            fix = "Put it in an environment variable, and write ${NAME} here."
-            raise problem(f"'{name}' looks like a secret, and settings are stored with the results. {fix}", place)
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, dict):
+                refuse_secrets(place, item)
+            elif isinstance(item, str) and looks_secret(name, item):
+                fix = "Put it in an environment variable, and write ${NAME} here."
+                raise problem(f"'{name}' looks like a secret, and settings are stored with the results. {fix}", place)
 
 
 def expand(setting: Any) -> Any:
-    """A text, or a mapping of them, with each ${NAME} filled in from the environment."""
+    """A text, or a list or mapping of them, with each ${NAME} filled in from the environment."""
 
     def value(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
             raise UserError(f"the environment variable {match[1]} is not set. Export it before you start the run.")
         return os.environ[match[1]].strip()
 
+    if isinstance(setting, list):
+        return list(map(expand, setting))
     if isinstance(setting, dict):
         return {name: expand(item) for name, item in setting.items()}
     return re.sub(r"\$\{(\w+)\}", value, setting) if isinstance(setting, str) else setting

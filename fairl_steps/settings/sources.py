@@ -78,6 +78,9 @@ class Data(Settings):
     subset: str | None = key(None, "Subset of a Hub dataset.")
     revision: Annotated[str | None, Untracked] = key(None, "Hub branch, tag or commit. Pinned when first seen.")
     columns: dict[Role, str] = key({}, "Which of your columns plays which role, as in `{prompt: question}`.")
+    roles: list[Role] | None = key(
+        None, "Recognise no shape. Besides `columns` and templates, only columns with these names play a role."
+    )
     template: Literal["gsm8k", "openmathinstruct2"] | None = key(None, "A built-in prompt for a maths dataset.")
     prompt: str | None = key(None, "Template of the prompt, with `{column}` fields.")
     completion: str | None = key(None, "Template of the completion, with `{column}` fields.")
@@ -102,7 +105,7 @@ class Data(Settings):
         if "path" not in self.model_fields_set and self.responses is None:
             raise problem("the key `path` is required.")
         of_files = ["path", "split", "subset", "revision", "columns", "template", "prompt", "completion", "text"]
-        of_files += ["system", "group", "encoding", "separator", "sheet", "text_rows"]
+        of_files += ["roles", "system", "group", "encoding", "separator", "sheet", "text_rows"]
         self.refuse(of_files, self.responses is None, "with `responses`, whose prompts stay as they were asked")
         if self.validation >= 1 and not self.validation.is_integer():
             raise problem("must be a share below 1, or a whole number of rows.", "validation")

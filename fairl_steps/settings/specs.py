@@ -170,6 +170,8 @@ class TaskSpec(Spec):
     seed: int
     model: ModelRef | EndpointRef
     data: DataRef
+    # For a task that scores an inference job's responses, that job's artifact.
+    responses: str | None = None
 
     @property
     def weights(self) -> ModelRef:

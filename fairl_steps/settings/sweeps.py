@@ -60,8 +60,12 @@ class Expansion:
                 raise UserError(f"{where}: found {brief(values)}. {fix}")
             if len(set(map(_label, values))) < len(values):
                 raise UserError(f"{where}: lists a value twice. Remove one.")
-            if f"stages.{name}.{key}" in self.document.commanded:
-                raise UserError(f"{where}: would undo the --set of this key. Set stages.{name}.sweep.{key} instead.")
+            swept = f"stages.{name}.{key}."
+            later = (f"{given}." for given in self.document.commanded if given.startswith(f"stages.{name}."))
+            if any(swept.startswith(given) or given.startswith(swept) for given in later):
+                raise UserError(
+                    f"{where}: would undo what is set later. Change the sweep, or end it with `sweep: null`."
+                )
         return axes
 
     def _limit(self, name: str, count: int) -> None:

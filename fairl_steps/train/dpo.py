@@ -74,7 +74,8 @@ class Dpo(Loop, DPOTrainer):
     def _reference(self, pairs: dict[str, Example]) -> dict[str, list[float]]:
         if not pairs:
             return {}
-        names, examples, mine = list(pairs), list(pairs.values()), {}
+        names, examples = list(pairs), list(pairs.values())
+        mine: dict[str, list[float]] = {}
         with self.running_reference() as reference:
             for indices in self.deal(examples, self.setup.stage.fixed_micro_batch):
                 batch = self._prepare_input(self.collate([examples[n] for n in indices or [0]]))

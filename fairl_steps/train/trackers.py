@@ -26,7 +26,9 @@ class Trackers:
             import wandb
 
             write_json(self.file, self.state)
-            place = spec.wandb.model_dump(include={"project", "entity", "tags"}) | {"group": spec.wandb.name}
+            place: dict[str, Any] = spec.wandb.model_dump(include={"project", "entity", "tags"}) | {
+                "group": spec.wandb.name
+            }
             config = spec.settings.model_dump(mode="json") | {"fingerprint": spec.id}
             try:
                 run = wandb.init(id=self.state["id"], resume="allow", name=spec.name, config=config, **place)

@@ -66,7 +66,7 @@ METHODS = {
 
 def stage(method, **changes):
     common = {"method": method, "data": "rows", "batch_size": 5, "max_steps": 4, "learning_rate": 1e-3}
-    return common | METHODS[method] | changes
+    return common | METHODS.get(method, {}) | changes
 
 
 class Project:

@@ -12,15 +12,16 @@ from fairl_steps.jobs.launch import free_port
 from fairl_steps.jobs.layout import fit
 
 LORA = {"lora": {"r": 4}}
-SUPERVISED = ("sft", "dpo", "reward")
+SUPERVISED = ("sft", "dpo", "kto", "reward")
 EVERY_METHOD = [(method, changes) for method in METHODS for changes in ({}, LORA)]
 EXTRAS = [
     ("ppo", {"sft_data": "rows"}),
     ("sft", {"share_prefixes": False}),
     ("grpo", {"share_prefixes": False}),
-    ("sft", {"batch_size": 1}),
+    ("sft", {"batch_size": 1, "snapshots": 1}),
     ("grpo", {"batch_size": 1}),
     ("dpo", {"gradient_checkpointing": True} | LORA),
+    ("kto", {"micro_batch_size": 2, "micro_batch_tokens": None}),
 ]
 QUANTIZED = [("dpo", {"quantize": "nf4"} | LORA)]
 LAYOUTS = {

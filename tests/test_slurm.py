@@ -144,6 +144,17 @@ def test_a_second_snakemake_waits_for_the_jobs_of_a_killed_one(project):
     assert project.weights("s")
 
 
+@on_cluster
+def test_a_job_is_submitted_with_the_best_that_the_same_run_chose(project):
+    data, swept = {"rows": {"path": "rows.jsonl", "validation": 3}}, {"learning_rate": [1e-5, 1e-2]}
+    project.run(data=data, stages={"s": stage("sft", sweep=swept)})
+    project.set(best={"top": "s"}, export=["top"]).snakemake("--profile", "slurm", "all")
+    assert len(jobs_of("merge_top")) == 1 and not jobs_of("top") and not jobs_of("report")
+    assert project.read("models/top/manifest.json")["lineage"] == [
+        project.read("stages/s_learning_rate-0.01/manifest.json")["id"]
+    ]
+
+
 def failures(tmp_path, *history):
     """Whether each failure, given as (cause, step saved), is followed by another attempt; and the resources then."""
     attempts = Attempts("s", tmp_path / "outcome", tmp_path / "progress", tmp_path / "log", on_cluster=True)

@@ -55,7 +55,3 @@ class Rules:
         link = self.link_of(path)
         kind = "files" if path != link and Path(path).suffix else "folders"
         return f"{self.shelf}/{kind}/{self.links[link]}/{path.replace('/', '+')}"
-
-    def target(self, flattened: str) -> str:
-        """What such a link leads to, now that its result is finished."""
-        raise NotImplementedError

@@ -142,6 +142,7 @@ class Run(Rules):
         return str(link)
 
     def target(self, flattened: str) -> str:
+        """What such a link leads to, now that its result is finished."""
         self._follow_choices()
         link = self.link_of(path := flattened.replace("+", "/"))
         stored = (self.plan.store.root / self.plan.links[link]).resolve() / Path(path).relative_to(link)

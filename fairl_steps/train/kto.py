@@ -22,11 +22,17 @@ LABELS = dict.fromkeys(["true", "good", "yes", "1", "1.0"], True) | dict.fromkey
 
 
 def labelled(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Example]:
+    if row.get("chosen"):
+        sides = [
+            row | {"chosen": None, "completion": row[side], "label": side == "chosen"}
+            for side in ("chosen", "rejected")
+        ]
+        return [example for side in sides for example in labelled(side, data, chat, encoding)]
     reply = row.get("completion")
     if (messages := row.get("messages")) and before_reply(messages) != messages:
         row, reply = row | {"messages": messages[:-1]}, messages[-1:]
     if reply is None or "label" not in row:
-        raise lacks(row, "`prompt`, `completion` and `label`")
+        raise lacks(row, "`prompt`, `completion` and `label`, or a preference pair")
     if (label := LABELS.get(str(row["label"]).strip().lower())) is None:
         raise UserError(f"'label' is {brief(row['label'])}. Write true or good, and false or bad.")
     if says_nothing(reply):

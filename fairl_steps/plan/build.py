@@ -20,8 +20,9 @@ def boxes(plan: Plan) -> dict[str, Node]:
         if job.group:
             node = nodes.setdefault(job.group, Node(ids=[], needs=[]))
             node.ids.append(artifact)
-            needs = {plan.jobs[parent].group for parent in job.spec.parents} - {job.group, *node.needs}
-            node.needs += sorted(filter(None, needs))
+            needs = {plan.jobs[parent].group for parent in job.spec.parents}
+            needs |= {plan.job(model.name).group for model in job.spec.models() if model.name in plan.config.best}
+            node.needs += sorted(filter(None, needs - {job.group, *node.needs}))
     return nodes
 
 

@@ -42,7 +42,7 @@ def draw(graph: dict[str, Node], captions: dict[str, str], states: dict[str, str
     at: dict[str, tuple[float, float, float]] = {}
     left, edges, boxes = 2.0, [], []
     for number, layer in enumerate(layers):
-        width = 20 + LETTER * max(max(len(name), 0.85 * len(captions[name])) for name in layer)
+        width = 20 + LETTER * max(max(len(name), 0.92 * len(captions[name])) for name in layer)
         passing = {need for later in layers[number + 1 :] for name in later for need in needs[name] if need in at}
         # No box stands in a row that a line runs along on its way past this column.
         taken = {at[need][1] for need in passing}

@@ -81,7 +81,11 @@ class Findings:
         tested = [comparison for comparison in self.comparisons if "p" in comparison]
         for comparison in self.comparisons:
             comparison["verdict"] = "not comparable"
-        for comparison, corrected in zip(tested, holm([comparison["p"] for comparison in tested]), strict=True):
+        # Where no question's score differs the test cannot pass, so it does not count against the others.
+        counted = [number for number, comparison in enumerate(tested) if comparison["up"] + comparison["down"]]
+        corrections = dict(zip(counted, holm([tested[number]["p"] for number in counted]), strict=True))
+        for number, comparison in enumerate(tested):
+            corrected = corrections.get(number, 1.0)
             higher = self.results[comparison["task"]][comparison["model"]].summary["higher_is_better"]
             up, down, n = comparison.pop("up"), comparison.pop("down"), comparison["n"]
             wins, losses = (up, down) if higher else (down, up)

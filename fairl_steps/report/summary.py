@@ -35,7 +35,9 @@ def _differences(comparisons: list[Finding]) -> str:
         if found["roles"] != ["runner-up"]:
             shown.setdefault((found["task"], found["model"]), found)
     rows = [[c["task"], f"{c['model']} against {c['against']}", difference(c), c["verdict"]] for c in shown.values()]
-    return "Differences on the same questions:\n" + table(rows) if rows else ""
+    return (
+        "Differences on the same questions, judged with a correction for their number:\n" + table(rows) if rows else ""
+    )
 
 
 def summarize(folder: Path, links: list[str]) -> str:

@@ -116,7 +116,7 @@ function sweep(name) {
     { xaxis: { type: "category", title: { text: plain(key), standoff: 4 } } },
   )));
   const picker = select("Metric", metrics, columns[0], draw);
-  box.append(element("div", { className: "controls" }, picker), plots);
+  box.append(element("div", { className: "controls", style: "margin-top:12px" }, picker), plots);
   draw();
 }
 
@@ -181,7 +181,7 @@ function responses() {
     draw();
   };
   const jobs = select("Job", Object.keys(data.jobs), "", choose);
-  const search = element("input", { type: "search", placeholder: "Search questions and responses", oninput: draw });
+  const search = element("input", { type: "search", placeholder: "Search", oninput: draw });
   card("responses", element("div", { className: "controls" }, jobs, pickers, search), shown);
   choose();
 }
@@ -202,7 +202,8 @@ function changes() {
     };
     shown.replaceChildren(side("Fixed", 1), side("Broken", -1));
   };
-  const picker = select("Comparison", [...pairs.keys()], "", draw);
+  const latest = [...pairs].find(([, [task, model]]) => model === data.jobs[task].models.at(-1));
+  const picker = select("Comparison", [...pairs.keys()], latest?.[0], draw);
   card("changes", element("div", { className: "controls" }, picker), shown);
   draw();
 }

@@ -24,9 +24,16 @@ import deepspeed  # noqa: F401
 from project import METHODS, Project, sample_rows, stage
 from tiny import save_model
 
+import fairl_steps.evaluate.multiple_choice
 import fairl_steps.evaluate.step
 import fairl_steps.merge.step
-import fairl_steps.preflight.step  # noqa: F401
+import fairl_steps.preflight.step
+import fairl_steps.train.dpo
+import fairl_steps.train.grpo
+import fairl_steps.train.ppo
+import fairl_steps.train.reward
+import fairl_steps.train.sft
+import fairl_steps.train.step  # noqa: F401
 from fairl_steps.files import hash_file, read_json
 from fairl_steps.jobs.supervisor import run_here
 from fairl_steps.plan.pending import schedule
@@ -70,11 +77,12 @@ def jobs(project):
 
 
 def take_results():
-    """Empties the store. Returns the hash of every file in it, apart from the manifests, which hold times."""
+    """Empties the store. Returns the hash of every file in it, but for manifests and the report, which hold times."""
     store = Path("results/store")
     hashes = {
         (folder.name, name): hash_file(folder / name)
         for folder in store.glob("[a-z]*")
+        if not folder.name.startswith("report-")
         for name in read_json(folder / "manifest.json")["outputs"]
     }
     shutil.rmtree(store)

@@ -1,5 +1,6 @@
 """Several CPU ranks, under real DDP, DeepSpeed and FSDP, against one process."""
 
+import os
 import subprocess
 import sys
 
@@ -13,7 +14,19 @@ from fairl_steps.jobs.layout import fit
 
 LORA = {"lora": {"r": 4}}
 SUPERVISED = ("sft", "dpo", "kto", "reward")
-EVERY_METHOD = [(method, changes) for method in METHODS for changes in ({}, LORA)]
+WHOLE_MATRIX = "FAIRL_WHOLE_MATRIX" in os.environ
+
+
+def every_method(turn):
+    """Every other one with LoRA, or in the whole matrix each both ways."""
+    both = [(n + k, (method, changes)) for n, method in enumerate(METHODS) for k, changes in enumerate(({}, LORA))]
+    return [case for number, case in both if WHOLE_MATRIX or number % 2 == turn]
+
+
+def extras(*chosen):
+    return [case for number, case in enumerate(EXTRAS) if WHOLE_MATRIX or number in chosen]
+
+
 EXTRAS = [
     ("ppo", {"sft_data": "rows"}),
     ("sft", {"share_prefixes": False}),
@@ -25,13 +38,13 @@ EXTRAS = [
 ]
 QUANTIZED = [("dpo", {"quantize": "nf4"} | LORA)]
 LAYOUTS = {
-    "ddp": ({"strategy": "ddp"}, EVERY_METHOD + EXTRAS + QUANTIZED),
-    "zero1": ({"strategy": "zero1"}, [(method, {}) for method in METHODS]),
-    "zero2": ({"strategy": "zero2"}, EVERY_METHOD + EXTRAS + QUANTIZED),
-    "zero3": ({"strategy": "zero3"}, EVERY_METHOD + EXTRAS),
+    "ddp": ({"strategy": "ddp"}, every_method(0) + extras(0, 1, 4) + QUANTIZED),
+    "zero1": ({"strategy": "zero1"}, every_method(1)),
+    "zero2": ({"strategy": "zero2"}, every_method(0) + extras(2) + QUANTIZED),
+    "zero3": ({"strategy": "zero3"}, every_method(1) + extras(3, 5, 6)),
     "zero2-offload": ({"strategy": "zero2", "offload": ["optimizer"]}, [("sft", {}), ("ppo", LORA)]),
     "zero3-offload": ({"strategy": "zero3", "offload": ["optimizer", "parameters"]}, [("dpo", {}), ("grpo", LORA)]),
-    "fsdp": ({"strategy": "fsdp"}, [case for case in EVERY_METHOD + EXTRAS if case[0] in SUPERVISED]),
+    "fsdp": ({"strategy": "fsdp"}, [case for case in every_method(0) + extras(3, 6) if case[0] in SUPERVISED]),
     "fsdp-offload": ({"strategy": "fsdp", "offload": ["optimizer", "parameters"]}, [("sft", {}), ("dpo", {})]),
     "tensor": ({"tensor_parallel": 2}, [("sft", {}), ("dpo", {})]),
     "context": ({"context_parallel": 2, "strategy": "zero2"}, [(method, {}) for method in METHODS]),
@@ -71,6 +84,8 @@ def compare_with_one_process(project, resources, cases, tolerance=1e-4):
     for spec in specs:
         assert read_json(spec.work / "details.json")["hardware"]["world_size"] == 2
         found, expected = read_jsonl(spec.output / "metrics.jsonl"), project.read(f"stages/{spec.name}/metrics.jsonl")
+        for lines in (found, expected):  # At DPO's first step every pair is a tie, which rounding decides.
+            lines[0].pop("rewards/accuracies", None)
         for ours, theirs in zip(found, expected, strict=True):
             assert ours == pytest.approx(theirs, abs=tolerance, rel=10 * tolerance), spec.name
         assert max(line["grad_norm"] for line in found) > 0.01

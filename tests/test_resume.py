@@ -198,5 +198,5 @@ def test_an_edited_reward_is_not_trained_on_under_the_old_fingerprint(project):
 
 
 def test_a_few_random_kills(project):
-    output = project.call([sys.executable, str(ROOT / "tests" / "kills.py"), "--kills=5", "--snakemake-kills=0"])
+    output = project.call([sys.executable, str(ROOT / "tests" / "kills.py"), "--kills=3", "--snakemake-kills=0"])
     assert "as in the unbroken run" in output

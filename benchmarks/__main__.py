@@ -50,7 +50,8 @@ def main() -> None:
     for name in names:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             if name in ALONE:
-                print(*ALONE[name](), "", sep="\n", flush=True)
+                for line in ALONE[name]():
+                    print(line, flush=True)
                 continue
             outcome = compare(WORKS[name](model, data), arguments.rounds, not arguments.steady_only)
         write_json(output / f"{name}.json", outcome)

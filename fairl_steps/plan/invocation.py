@@ -78,8 +78,12 @@ def _settings(workflow: Any, config: dict[str, Any]) -> tuple[Config, Document]:
 def _install_hooks(workflow: Any, run: Run) -> None:
     """Not through `onstart:` and its like, which a module cannot have and a user's own would replace."""
     execute, is_main = workflow.execute, workflow.modifier.is_main_snakefile()
+    names = workflow.globals
 
     def hooked(*arguments: Any, **named: Any) -> Any:
+        # Snakemake copies the Snakefile's globals for every job, and has added one for every rule, which nothing reads.
+        for rule in run.jobs:
+            names.pop(f"__{run.rule_name(rule.name)}", None)
         start, succeed, fail = workflow._onstart, workflow._onsuccess, workflow._onerror
 
         def on_start(log: Any) -> None:

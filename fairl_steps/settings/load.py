@@ -91,11 +91,9 @@ def _with_parents(path: Path, children: tuple[Path, ...] = ()) -> Document:
             raise UserError(f"{own.locate('extends')}: there is no file {brief(parent)} in {path.parent}.")
         document.update(_with_parents(path.parent / parent, (*children, path.resolve())))
     document.values.pop("name", None)
-    for key in (
-        key for key in own.places if key[0] == "stages" and len(key) > 2 and (*key[:2], "sweep") not in own.places
-    ):
-        is_leaf = not any(other[:-1] == key for other in own.places)
-        if (*key[:2], "sweep") in document.places and is_leaf:
+    for key in own.places.keys() - {key[:-1] for key in own.places}:
+        sweep = (*key[:2], "sweep")
+        if key[0] == "stages" and len(key) > 2 and sweep in document.places and sweep not in own.places:
             document.commanded.add(".".join(map(str, key)))
     document.update(own)
     return document

@@ -1,5 +1,6 @@
 """Measures one run: its time, its peak memory, and the tokens and arithmetic that go through the model."""
 
+import ctypes
 import gc
 import re
 import time
@@ -41,6 +42,7 @@ class Meter:
         self.seconds, self.tokens, self.operations = 0.0, 0, 0.0
         self.started: float | None = None
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # Or what an earlier run has freed would count toward this one.
         if ON_GPU:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()

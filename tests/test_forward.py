@@ -176,6 +176,15 @@ def test_samples_depend_on_their_seeds_alone():
     assert generated(shared, asked=requests()[4:], **settings) == together[4:]
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_steps_of_the_fixed_shapes_that_a_gpu_replays_sample_the_same(architecture, monkeypatch):
+    stock, shared = both_paths(architecture)
+    monkeypatch.setattr("fairl_steps.models.sampler.can_replay", lambda _: True)
+    monkeypatch.setattr("fairl_steps.models.sampler.Replayed", lambda function, _: function)
+    settings = {"replies": 3, "stops": range(4, 300, 9), "temperature": 1, "concurrency": 9}
+    assert generated(shared, **settings) == generated(stock, **settings)
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

@@ -11,56 +11,13 @@ import torch
 from torch import Tensor
 
 from fairl_steps.models.attention import Options, TreeAttention, capped
+from fairl_steps.models.cache import Cache
 from fairl_steps.models.forward import run_backbone
 from fairl_steps.models.head import logit_transform
 from fairl_steps.models.replay import Replayed, can_replay
 from fairl_steps.models.sampling import Request, pick
 from fairl_steps.models.tree import cut, fold
 from fairl_steps.settings.generation import Sampling
-
-
-class Cache:
-    """Keys and values, allocated once for each layer, and attention over them."""
-
-    def __init__(self, slots: int, replies: int, prompt_size: int, reply_size: int) -> None:
-        self.slots, self.replies, self.prompt_size, self.reply_size = slots, replies, prompt_size, reply_size
-        # By layer: [2, slots, heads, tokens, size] and [2, slots, heads, replies, tokens, size].
-        self.of_prompts: dict[Any, Tensor] = {}
-        self.of_replies: dict[Any, Tensor] = {}
-
-    def store_prompts(self, layer: Any, key: Tensor, value: Tensor, places: Tensor) -> None:
-        """`places` has three rows: for each token of the prompts its slot, its position and its node."""
-        if layer not in self.of_prompts:
-            heads, size = key.shape[1:]
-            self.of_prompts[layer] = key.new_zeros(2, self.slots, heads, self.prompt_size, size)
-            self.of_replies[layer] = key.new_zeros(2, self.slots, heads, self.replies, self.reply_size, size)
-        slot, position, node = places.to(key.device)
-        for cached, states in zip(self.of_prompts[layer], (key, value), strict=True):
-            cached[slot, :, position] = states[node]
-
-    def begin_step(self, rows: Tensor, to_prompt: Tensor, to_reply: Tensor) -> None:
-        """`rows` has each row's slot, reply and place in it. The others have, for each slot in use, how far back each
-        cached token lies, which is negative where there is none."""
-        self.rows, self.used, self.widths = rows, len(to_prompt), (to_prompt.shape[1], to_reply.shape[1])
-        self.distance = torch.cat([to_prompt, to_reply], 1)[:, None, None, None]
-        self.absent = self.distance < 0
-
-    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        slot, reply, position = self.rows.to(key.device)
-        heads, size = key.shape[1:]
-        of_prompts = self.of_prompts[layer][:, : self.used, :, : self.widths[0]]
-        of_replies = self.of_replies[layer][:, : self.used, :, :, : self.widths[1]]
-        of_replies[0][slot, :, reply, position], of_replies[1][slot, :, reply, position] = key, value
-        queries = query.new_zeros(self.used, heads, self.replies, query.shape[1] // heads, size)
-        queries[slot, :, reply] = query.unflatten(1, (heads, -1)) * options.scale
-        # All of a slot's replies meet their prompt in one product.
-        to_prompt = (queries.flatten(2, 3) @ of_prompts[0].mT).unflatten(2, queries.shape[2:4])
-        scores = capped(torch.cat([to_prompt, queries @ of_replies[0].mT], -1), options.softcap)
-        hidden = self.absent | (self.distance >= options.window) if options.window else self.absent
-        scores.masked_fill_(hidden.to(key.device), torch.finfo(scores.dtype).min)
-        on_prompt, on_reply = scores.softmax(-1, torch.float32).to(value.dtype).split(self.widths, -1)
-        output = (on_prompt.flatten(2, 3) @ of_prompts[1]).view_as(queries) + on_reply @ of_replies[1]
-        return output[slot, :, reply].flatten(1, 2)
 
 
 class Sampler:

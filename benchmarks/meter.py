@@ -26,7 +26,7 @@ def now() -> float:
 
 def matmul_rate() -> float:
     """Operations per second in large products: the best of several tries, in the quicker of torch's two libraries."""
-    from fairl_steps.models.layers import project
+    from fairl_steps.models.products import project
 
     size = 8192 if ON_GPU else 2048
     square, times = torch.randn(size, size, device=DEVICE, dtype=DTYPE), []

@@ -1,13 +1,16 @@
 """The shortcuts that save time give the results of the long way."""
 
+import copy
 import sys
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from project import ROOT, SHARED, assert_same_weights, needs_real_data, stage
-from tiny import save_model
+from tiny import make_model, make_tokenizer, save_model
 
 from fairl_steps.models.head import OUTPUTS, Head, InOnePass
+from fairl_steps.models.layers import streamline
 from fairl_steps.train.dpo import Dpo
 from fairl_steps.train.grpo import Grpo
 
@@ -40,6 +43,50 @@ def test_streamlined_layers_train_as_stock_ones_do(project):
         )
         lines.append([line[name] for line in project.read("stages/s/metrics.jsonl") for name in ("loss", "grad_norm")])
     assert lines[0] == pytest.approx(lines[1], rel=1e-3)
+
+
+def adapted_twice(architecture="llama", dtype=torch.float32, **lora):
+    """A model with an adapter that is not zero, as PEFT runs it and streamlined."""
+    config = LoraConfig(r=4, lora_alpha=6, target_modules="all-linear", init_lora_weights=False, **lora)
+    stock = get_peft_model(make_model(make_tokenizer(), architecture).to(dtype), config).train()
+    for name, weight in stock.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(weight, std=0.1)
+    streamline(ours := copy.deepcopy(stock))
+    return stock, ours
+
+
+def gradient_of(model, autocast=False):
+    ids = torch.randint(4, 300, (2, 9), generator=torch.manual_seed(0))
+    with torch.autocast("cpu", enabled=autocast):
+        loss = model(ids, labels=ids).loss
+    loss.backward()
+    return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "autocast", "lora", "tolerance"),
+    [
+        ("llama", torch.float32, False, {}, 1e-5),
+        ("qwen2", torch.float32, False, {"use_rslora": True}, 1e-5),  # It has biases.
+        ("llama", torch.float32, False, {"lora_dropout": 0.5}, 1e-5),
+        ("qwen2", torch.bfloat16, True, {}, 0.05),
+        ("llama", torch.float32, True, {}, 0.05),
+        ("llama", torch.bfloat16, False, {}, 0.05),
+    ],
+)
+def test_an_adapters_gradient_is_pefts(architecture, dtype, autocast, lora, tolerance):
+    expected, found = (gradient_of(model, autocast) for model in adapted_twice(architecture, dtype, **lora))
+    assert (found - expected).norm() < tolerance * expected.norm()
+
+
+def test_a_layer_with_a_hook_is_still_called():
+    """Sharding and offloading fetch a layer's weights in hooks."""
+    models = adapted_twice()
+    for model in models:
+        layer = model.get_base_model().model.layers[0].mlp.up_proj.base_layer
+        layer.register_forward_hook(lambda _, __, output: 2 * output)
+    torch.testing.assert_close(*map(gradient_of, models))
 
 
 def test_the_reference_sees_each_pair_once(project, monkeypatch):

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
-from fairl_steps.models.layers import project
+from fairl_steps.models.products import project
 
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 LOGITS_AT_ONCE = 2**23

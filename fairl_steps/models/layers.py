@@ -7,34 +7,26 @@ import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+
+from fairl_steps.models.products import LARGE, AdaptedProjection, FrozenProjection, Gated, project
 
 # Norms that are `weight * x / rms(x)` and nothing else. Gemma's, for one, adds 1 to its weight.
 PLAIN_NORMS = {
     f"{name}RMSNorm"
     for name in ("Granite", "Llama", "Mistral", "Mixtral", "Olmo2", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3")
 }
-# Below this many weights, preparing a oneDNN kernel for each new shape costs more than it saves.
-LARGE = 2**16
+# Blocks that are `down_proj(act_fn(gate_proj(x)) * up_proj(x))` and nothing else.
+GATED_BLOCKS = {
+    f"{name}MLP" for name in ("Cohere", "Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3", "SmolLM3")
+}
 
 
-def project(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` without a gradient. On CPUs oneDNN's product is quicker than the BLAS that torch uses for float32."""
-    plain = states.is_cpu and states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if plain and weight.numel() >= LARGE and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(states.contiguous(), weight, bias, "none", [], "")
-    return F.linear(states, weight, bias)
-
-
-class FrozenProjection(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, states: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(weight)
-        return project(states, weight, None)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        (weight,) = context.saved_tensors
-        return gradient.to(weight.dtype) @ weight, None
+def _stands_alone(layer: nn.Module) -> bool:
+    """Whether a layer's weights may be used without calling it: nothing gathers, moves or unpacks them for a call."""
+    hooked = layer._forward_pre_hooks or layer._forward_hooks or hasattr(layer, "_hf_hook")
+    whole = type(layer.weight) is nn.Parameter and not hasattr(layer.weight, "ds_id")
+    return type(layer) is nn.Linear and whole and not hooked
 
 
 def _linear(layer: nn.Linear, states: Tensor) -> Tensor:
@@ -55,15 +47,30 @@ def _norm(layer: Any, states: Tensor) -> Tensor:
         return F.rms_norm(states, layer.weight.shape, layer.weight, layer.variance_epsilon)
 
 
+def _gated(block: Any, states: Tensor) -> Tensor:
+    gate, up = block.gate_proj(states), block.up_proj(states)
+    return block.down_proj(Gated.apply(gate, up) if gate.requires_grad else F.silu(gate) * up)
+
+
 def _adapted(layer: Any, states: Tensor) -> Tensor:
-    """PEFT's forward without its float32 copy of the input, and without its pass over the output to scale it."""
-    result = layer.base_layer(states)
+    """PEFT's forward without its float32 copy of the input, and without its passes over the output to scale and add."""
+    base = layer.base_layer
     if layer.disable_adapters or layer.merged:
-        return result
-    down, up = layer.lora_A["default"], layer.lora_B["default"]
-    if not torch.is_autocast_enabled(states.device.type):
-        states = states.to(down.weight.dtype)
-    return result.add(up(down(layer.lora_dropout["default"](states))), alpha=layer.scaling["default"]).to(result.dtype)
+        return base(states)
+    down, up, dropout, scale = (of["default"] for of in (layer.lora_A, layer.lora_B, layer.lora_dropout, layer.scaling))
+    device = states.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else down.weight.dtype
+    if (
+        torch.is_grad_enabled()
+        and type(dropout) is nn.Identity
+        and all(map(_stands_alone, (base, down, up)))
+        and all(weight.dtype == dtype and not weight.requires_grad for weight in base.parameters())
+        and up.bias is None
+    ):
+        rows, adapter = states.flatten(0, -2).to(dtype), (down.weight.to(dtype), up.weight.to(dtype))
+        return AdaptedProjection.apply(rows, base.weight, base.bias, *adapter, scale).unflatten(0, states.shape[:-1])
+    result = base(states)
+    return result.add(up(down(dropout(states.to(dtype)))), alpha=scale).to(result.dtype)
 
 
 def streamline(model: nn.Module) -> None:
@@ -74,5 +81,7 @@ def streamline(model: nn.Module) -> None:
             module.forward = MethodType(_linear, module)  # type: ignore[method-assign]
         elif type(module).__name__ in PLAIN_NORMS:
             module.forward = MethodType(_norm, module)
+        elif type(module).__name__ in GATED_BLOCKS and isinstance(module.act_fn, nn.SiLU | SiLUActivation):
+            module.forward = MethodType(_gated, module)
         elif type(module) is lora.Linear and not module.lora_variant:
             module.forward = MethodType(_adapted, module)

@@ -17,6 +17,7 @@ WORKS = {
     "dpo": training.Dpo,
     "grpo": training.Grpo,
     "sampling": generation.Sampling,
+    "long-prompts": generation.LongPrompts,
     "greedy": generation.Greedy,
     "reward": training.Reward,
     "sft": training.Sft,

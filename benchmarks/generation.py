@@ -78,6 +78,18 @@ class Sampling(Generation):
         return abs(a - b) < 4 * error, f"mean loss of the samples {a:.2f} and {b:.2f}, standard error {error:.2f}"
 
 
+class LongPrompts(Sampling):
+    """Each question follows three solved ones of its own, so that no two prompts begin alike."""
+
+    title, prompts = "Sampling groups of 8, long prompts", 16 if ON_GPU else 2
+
+    def prepare(self) -> None:
+        problems = read_jsonl(self.data / "gsm8k" / "train.jsonl")[: 4 * self.prompts]
+        solved = [f"{problem['question']}\n{problem['answer']}" for problem in problems]
+        texts = ([*solved[n - 3 : n], problems[n]["question"]] for n in range(3, len(problems), 4))
+        write_jsonl(ROWS, [{"prompt": "\n\n".join(parts)} for parts in texts])
+
+
 class Greedy(Generation):
     title, peer_name, prompts = "Greedy inference, mixed lengths", "Transformers", 192 if ON_GPU else 32
     settings: ClassVar[Choice] = {"max_new_tokens": 128 if ON_GPU else 96}

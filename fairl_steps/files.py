@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -53,6 +53,14 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
 def read_jsonl(path: Path) -> list[Any]:
     with path.open(encoding="utf-8") as file:
         return [json.loads(line) for line in file]
+
+
+def read_whole_lines(path: Path) -> list[Any]:
+    """The rows of a JSONL file that a job adds to: none if it is absent, and not one that a kill has cut short."""
+    rows: list[Any] = []
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        rows.extend(map(json.loads, file))
+    return rows
 
 
 def stamp(path: Path) -> list[int]:

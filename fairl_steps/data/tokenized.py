@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,7 @@ import pyarrow as pa
 from fairl_steps.data.chat import Chat
 from fairl_steps.data.examples import Encoder, Encoding, Example, demonstration
 from fairl_steps.data.stored import ORIGIN, read_split
-from fairl_steps.data.values import Dropped, Tally
+from fairl_steps.data.values import Dropped, Row, Tally
 from fairl_steps.errors import UserError
 from fairl_steps.files import hash_value, read_json, write_json
 from fairl_steps.jobs.locks import lock
@@ -62,22 +62,30 @@ class StageData:
         return int(max(report["tokens"]["max"] for report in self.report["data"].values()))
 
 
+def encode_rows(
+    rows: Iterable[Row], data: DataRef, chat: Chat, encode: Encoder, encoding: Encoding, tally: Tally
+) -> Iterator[tuple[Row, list[Example]]]:
+    """Each row that can be used, with its examples. The others are counted in `tally`."""
+    chat.notes = tally.notes
+    for row in rows:
+        tally.rows_read += 1
+        try:
+            examples = encode(row, data.settings, chat, encoding)
+        except Dropped as reason:
+            tally.drop(str(reason), row[ORIGIN])
+        except UserError as error:
+            raise UserError(f"data.{data.name} ({row[ORIGIN]}): {error}") from None
+        else:
+            yield row, examples
+
+
 def _write(folder: Path, rows_folder: Path, data: DataRef, chat: Chat, encode: Encoder, encoding: Encoding) -> None:
     tally = Tally()
     lengths: list[int] = []
-    chat.notes = tally.notes
     progress = Progress(f"tokenising {data.name}, row", read_json(rows_folder / "report.json")["rows_kept"])
 
     def examples(split: str) -> Iterator[dict[str, Any]]:
-        for row in read_split(rows_folder, split):
-            tally.rows_read += 1
-            try:
-                made = encode(row, data.settings, chat, encoding)
-            except Dropped as reason:
-                tally.drop(str(reason), row[ORIGIN])
-                continue
-            except UserError as error:
-                raise UserError(f"data.{data.name} ({row[ORIGIN]}): {error}") from None
+        for _, made in encode_rows(read_split(rows_folder, split), data, chat, encode, encoding, tally):
             lengths.extend(max(len(sequence.ids) for sequence in example.sequences) for example in made)
             yield from (example.to_record() for example in made)
             if tally.rows_read % 10_000 == 0:

@@ -2,9 +2,8 @@
 
 from statistics import fmean
 
-from fairl_steps.data.stored import INDEX, task_rows
+from fairl_steps.data.stored import INDEX
 from fairl_steps.evaluate.statistics import Scored, mean
-from fairl_steps.files import read_jsonl
 from fairl_steps.models import serving
 from fairl_steps.rewards.loading import load_rewards, score_responses
 from fairl_steps.settings.specs import TaskSpec
@@ -12,12 +11,10 @@ from fairl_steps.settings.tasks import RewardTask
 
 
 def evaluate(spec: TaskSpec, settings: RewardTask) -> Scored:
-    rows = [row for row in task_rows(spec.store, spec.data, settings) for _ in range(settings.samples)]
-    lines = read_jsonl(spec.store / str(spec.responses) / "responses.jsonl")
     rewards = load_rewards(spec, settings.rewards, serving.budget_of(spec), settings.share_prefixes)
-    marks = score_responses(spec, rows, lines, spec.data.settings, rewards)
-    samples = [line | {"index": row[INDEX]} | mark for row, line, mark in zip(rows, lines, marks, strict=True)]
-    size = settings.samples
+    marked = score_responses(spec, settings, rewards)
+    samples = [line | {"index": row[INDEX]} | mark for row, line, mark in marked]
+    marks, size = [mark for *_, mark in marked], settings.samples
     scores = [fmean(mark["reward"] for mark in marks[start : start + size]) for start in range(0, len(marks), size)]
     parts = {name: fmean(mark[name] for mark in marks) for name in marks[0] if name != "reward"}
     cut_off = sum(sample["finish_reason"] == "length" for sample in samples)

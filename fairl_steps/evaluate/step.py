@@ -3,7 +3,7 @@
 import pkgutil
 from typing import Any
 
-from fairl_steps.evaluate.statistics import Scored
+from fairl_steps.evaluate.statistics import Scored, is_first_sample
 from fairl_steps.files import write_json, write_jsonl
 from fairl_steps.jobs.store import Store
 from fairl_steps.models import hardware, serving
@@ -29,7 +29,7 @@ def run(spec: TaskSpec) -> dict[str, Any]:
     if hardware.rank() == 0:
         write_json(spec.output / "summary.json", summary)
         write_jsonl(spec.output / "samples.jsonl", scored.samples)
-        firsts = (sample for sample in scored.samples if not sample.get("sample") or "response" not in sample)
+        firsts = filter(is_first_sample, scored.samples)
         answers = [str(sample.get("response", sample.get("prediction", ""))) for sample in firsts]
         scores = {name: getattr(scored, name) for name in ("scores", "basis", "own_scores")}
         write_json(spec.output / "scores.json", scores | {"answers": [] if scored.own_scores else answers})

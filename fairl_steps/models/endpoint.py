@@ -5,7 +5,6 @@ import math
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
@@ -13,7 +12,7 @@ from fairl_steps.data.messages import Message, as_turns, before_reply, conversat
 from fairl_steps.data.stored import ORIGIN
 from fairl_steps.data.values import Row
 from fairl_steps.errors import Failure, Interrupted
-from fairl_steps.files import hash_value, json_line, write_json, write_jsonl
+from fairl_steps.files import hash_value, json_line, read_whole_lines, write_json, write_jsonl
 from fairl_steps.jobs.http import Client
 from fairl_steps.progress import Progress, say
 from fairl_steps.settings.generation import Sampling
@@ -63,9 +62,7 @@ def _read(reply: Any, confidence: bool) -> Row:
 
 def _earlier_replies(spec: TaskSpec) -> dict[tuple[int, int], Row]:
     file = spec.work / "replies.jsonl"
-    lines: list[Any] = []
-    with suppress(FileNotFoundError, ValueError), file.open("rb") as written:  # A kill may have cut the last line.
-        lines.extend(map(json.loads, written))
+    lines = read_whole_lines(file)
     write_jsonl(file, lines)
     return {(row, number): sample for row, number, sample in lines}
 

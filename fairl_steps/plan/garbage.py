@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -93,10 +92,9 @@ def size_of(folder: Path) -> int:
 
 def delete(store: Store, folder: Path) -> bool:
     """Unless a job has taken it up meanwhile. It is renamed first, so that no half of it can pass for a result."""
-    with ExitStack() as held:
-        if (lock := try_lock(store.lock_file(folder.name.partition("@")[0]))) is None:
-            return False
-        held.enter_context(lock)
+    if (lock := try_lock(store.lock_file(folder.name.partition("@")[0]))) is None:
+        return False
+    with lock:
         doomed = (
             folder if folder.name.startswith(".") else folder.rename(folder.with_name(f".discarded-gc-{folder.name}"))
         )

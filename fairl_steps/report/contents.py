@@ -11,6 +11,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from fairl_steps.data.messages import as_turns, before_reply
+from fairl_steps.evaluate.statistics import is_first_sample
 from fairl_steps.files import read_jsonl
 from fairl_steps.report.findings import Findings
 from fairl_steps.report.tables import linked
@@ -63,7 +64,7 @@ def _asked(sample: dict[str, Any]) -> str:
 
 def _first_samples(file: Path) -> Iterator[dict[str, Any]]:
     with file.open("rb") as lines:
-        yield from (one for one in map(json.loads, lines) if not one.get("sample") or "response" not in one)
+        yield from filter(is_first_sample, map(json.loads, lines))
 
 
 def _within_budget(samples: Iterator[dict[str, Any]], answers: list[Iterator[str]]) -> dict[str, Any]:

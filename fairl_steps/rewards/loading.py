@@ -3,17 +3,20 @@
 from pathlib import Path
 from typing import Any
 
+from fairl_steps.data.stored import task_rows
 from fairl_steps.data.values import Row
 from fairl_steps.errors import UserError
-from fairl_steps.files import hash_file
+from fairl_steps.files import hash_file, read_jsonl
 from fairl_steps.models.serving import in_parts
 from fairl_steps.rewards.base import Completion
 from fairl_steps.rewards.combined import Rewards
 from fairl_steps.rewards.model import ModelScorer
-from fairl_steps.settings.sources import Data
-from fairl_steps.settings.specs import Spec
+from fairl_steps.settings.specs import ScoreSpec, Spec, TaskSpec
+from fairl_steps.settings.tasks import Inference, RewardTask
 
 RESPONSES_PER_PART = 256
+# A prepared row, a line of responses.jsonl that answers it, and that line's rewards.
+Marked = tuple[Row, Row, Row]
 
 
 def load_rewards(spec: Spec, rewards: list[Any], budget: int, share_prefixes: bool = True) -> Rewards:
@@ -24,7 +27,9 @@ def load_rewards(spec: Spec, rewards: list[Any], budget: int, share_prefixes: bo
     return Rewards(rewards, lambda name: ModelScorer(spec.helpers[name], spec.store, budget, share_prefixes, offload))
 
 
-def score_responses(spec: Spec, rows: list[Row], lines: list[Row], data: Data, rewards: Rewards) -> list[Row]:
-    """`lines` are those of responses.jsonl, and `rows` holds the prepared row that each one answers."""
+def score_responses(spec: ScoreSpec | TaskSpec, asked: Inference | RewardTask, rewards: Rewards) -> list[Marked]:
+    rows = [row for row in task_rows(spec.store, spec.data, asked) for _ in range(asked.samples)]
+    lines = read_jsonl(spec.store / str(spec.responses) / "responses.jsonl")
+    data = spec.data.settings
     completions = [Completion.of(line["response"], row, data) for row, line in zip(rows, lines, strict=True)]
-    return in_parts(spec, completions, RESPONSES_PER_PART, "response", rewards)
+    return list(zip(rows, lines, in_parts(spec, completions, RESPONSES_PER_PART, "response", rewards), strict=True))

@@ -2,12 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
-from json import loads
 from pathlib import Path
 from typing import Any
 
-from fairl_steps.files import json_line, write_jsonl
+from fairl_steps.files import json_line, read_whole_lines, write_jsonl
 from fairl_steps.models import hardware
 
 BOOKS = ("metrics", "validation", "completions")
@@ -47,12 +45,7 @@ class Journal:
                 file.writelines(map(json_line, lines))
 
     def _read(self, book: str) -> list[dict[str, Any]]:
-        lines = []
-        # A kill may have cut the last line short.
-        with suppress(FileNotFoundError, ValueError), (self.folder / f"{book}.jsonl").open("rb") as file:
-            for line in file:
-                lines.append(loads(line))
-        return lines
+        return read_whole_lines(self.folder / f"{book}.jsonl")
 
     def rewind(self, step: int, validated: int) -> None:
         """Forget what a killed attempt wrote after its last checkpoint."""

@@ -8,6 +8,7 @@ import torch
 from project import METHODS, assert_same_weights, stage
 from test_distributed import LAYOUTS, compare_with_one_process
 from test_forward import ARCHITECTURES, TOKENIZER, branching_sequences, generated
+from test_speedups import adapted_twice, gradient_of
 from tiny import make_model, save_model
 
 from fairl_steps.data.chat import Sequence
@@ -39,6 +40,11 @@ def test_fused_kernels_agree_with_the_stock_path(kernel, window):
         outputs.append((log_probs, model.model.layers[0].self_attn.k_proj.weight.grad.float()))
     torch.testing.assert_close(outputs[0][0], outputs[1][0], atol=0.05, rtol=0)
     assert torch.cosine_similarity(outputs[0][1].flatten(), outputs[1][1].flatten(), 0) > 0.99
+
+
+def test_an_adapters_gradient_is_pefts():
+    expected, found = (gradient_of(model.cuda(), autocast=True) for model in adapted_twice("qwen2", torch.bfloat16))
+    assert (found - expected).norm() < 0.05 * expected.norm()
 
 
 def test_the_sampler_equals_generate():

@@ -57,8 +57,8 @@ def adapted_twice(architecture="llama", dtype=torch.float32, **lora):
 
 
 def gradient_of(model, autocast=False):
-    ids = torch.randint(4, 300, (2, 9), generator=torch.manual_seed(0))
-    with torch.autocast("cpu", enabled=autocast):
+    ids = torch.randint(4, 300, (2, 9), generator=torch.manual_seed(0)).to(model.device)
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
         loss = model(ids, labels=ids).loss
     loss.backward()
     return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])

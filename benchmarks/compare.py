@@ -1,10 +1,8 @@
 """Runs fairl and its peer in turn, each with the best settings that a search finds, and describes the outcome."""
 
-import multiprocessing
 import shutil
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import replace
 from statistics import median
@@ -12,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.meter import Meter, matmul_rate
+from benchmarks.meter import Meter, in_new_process, matmul_rate
 from benchmarks.work import Choice, Work
 from fairl_steps.progress import quiet
 
@@ -31,8 +29,7 @@ def run(work: Work, side: str, choice: Choice) -> Run:
 def run_as_job(work: Work, side: str, choice: Choice) -> Run:
     """In a new process, timed from its start to its end."""
     started = time.perf_counter()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        measured = pool.submit(run, work, side, choice).result()
+    measured = in_new_process(run, work, side, choice)
     return measured | {"whole": time.perf_counter() - started}
 
 

@@ -2,9 +2,11 @@
 
 import ctypes
 import gc
+import multiprocessing
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,12 @@ def now() -> float:
     if ON_GPU:
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that nothing which this process has loaded counts for or against the call."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def matmul_rate() -> float:

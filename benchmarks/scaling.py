@@ -1,28 +1,34 @@
 """How fairl's own costs grow: memory with a row's length, a plan with its stages, and preparation with its rows."""
 
-import os
 import random
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
 import torch
 
-from benchmarks.meter import DEVICE, DTYPE, Meter
+from benchmarks.meter import DEVICE, DTYPE, Meter, in_new_process
 from fairl_steps.files import write_json, write_jsonl
+
+# Linux begins a child's peak memory at its parent's, so a small process stands between this one and the command.
+LAUNCHER = """
+import os, subprocess, sys, time
+started = time.perf_counter()
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=sys.stderr).pid, 0)
+print(time.perf_counter() - started, usage.ru_maxrss / 1024)
+sys.exit(status != 0)
+"""
 
 
 def timed(*arguments: str) -> tuple[float, float]:
-    """A Python command's seconds and peak megabytes."""
-    started = time.perf_counter()
-    with open("log", "w") as log:
-        _, status, usage = os.wait4(subprocess.Popen([sys.executable, *arguments], stdout=log, stderr=log).pid, 0)
-    if status:
-        sys.exit(Path("log").read_text())
-    return time.perf_counter() - started, usage.ru_maxrss / 1024
+    """A Python command's seconds and peak MiB."""
+    done = subprocess.run([sys.executable, "-c", LAUNCHER, sys.executable, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    seconds, peak = map(float, done.stdout.split())
+    return seconds, peak
 
 
 def tiny_model(vocabulary: int | None = None) -> tuple:
@@ -35,21 +41,24 @@ def tiny_model(vocabulary: int | None = None) -> tuple:
     return make_model(tokenizer, **sizes), tokenizer
 
 
-def memory() -> Iterator[str]:
+def peak_of_pair(length: int) -> int:
     from fairl_steps.data.chat import Sequence
     from fairl_steps.models.forward import batch_of, serve_log_probs, share_prefixes
 
     model = tiny_model(150_000)[0].to(DEVICE, DTYPE)
     share_prefixes(model, None)
     serve_log_probs(model)
+    prompt = torch.randint(150_000, [length * 3 // 4]).tolist()
+    pair = [Sequence.of(prompt, torch.randint(150_000, [length // 4]).tolist()) for _ in range(2)]
+    meter = Meter()
+    model(**batch_of(pair, 0, DEVICE), fused_lm_head=True).log_probs.sum().backward()
+    return meter.peak()
+
+
+def memory() -> Iterator[str]:
     yield "Peak memory of a pair's forward and backward pass, with a vocabulary of 150,000"
     for length in (1000, 2000, 4000, 8000):
-        prompt = torch.randint(150_000, [length * 3 // 4]).tolist()
-        pair = [Sequence.of(prompt, torch.randint(150_000, [length // 4]).tolist()) for _ in range(2)]
-        model.zero_grad()
-        meter = Meter()
-        model(**batch_of(pair, 0, DEVICE), fused_lm_head=True).log_probs.sum().backward()
-        yield f"  {length:>5,} tokens: {meter.peak() / 2**20:,.0f} MiB"
+        yield f"  {length:>5,} tokens: {in_new_process(peak_of_pair, length) / 2**20:,.0f} MiB"
 
 
 def workflow() -> Iterator[str]:

@@ -94,3 +94,8 @@ def input_columns(row: Row) -> dict[str, Any]:
     """A row's columns with the values that its file gave them, and the roles that were derived from those."""
     shadowed = {name.removeprefix(SHADOWED): value for name, value in row.items() if name.startswith(SHADOWED)}
     return own_columns(row) | {name: value for name, value in shadowed.items() if value is not None}
+
+
+def is_first_sample(line: Row) -> bool:
+    """Whether a line of samples.jsonl or responses.jsonl is the first for its question."""
+    return not line.get("sample") or "response" not in line

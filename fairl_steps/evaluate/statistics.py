@@ -21,11 +21,6 @@ class Scored:
     own_scores: list[float] | None = None
 
 
-def is_first_sample(line: dict[str, Any]) -> bool:
-    """Whether a line of samples.jsonl or responses.jsonl is the first for its question."""
-    return not line.get("sample") or "response" not in line
-
-
 def mean(metric: str, scores: list[float]) -> dict[str, Any]:
     """With Student's interval, which one question cannot give."""
     from scipy.stats import t

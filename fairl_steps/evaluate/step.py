@@ -3,7 +3,8 @@
 import pkgutil
 from typing import Any
 
-from fairl_steps.evaluate.statistics import Scored, is_first_sample
+from fairl_steps.data.stored import is_first_sample
+from fairl_steps.evaluate.statistics import Scored
 from fairl_steps.files import write_json, write_jsonl
 from fairl_steps.jobs.store import Store
 from fairl_steps.models import hardware, serving

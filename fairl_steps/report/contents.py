@@ -11,7 +11,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from fairl_steps.data.messages import as_turns, before_reply
-from fairl_steps.evaluate.statistics import is_first_sample
+from fairl_steps.data.stored import is_first_sample
 from fairl_steps.files import read_jsonl
 from fairl_steps.report.findings import Findings
 from fairl_steps.report.tables import linked

@@ -1,6 +1,6 @@
 # Every rule comes from the config. docs/architecture.md explains how.
 
-from fairl_steps.plan.invocation import load_rules
+from fairl_steps.core.workflow.adapter import load_rules
 
 plan = load_rules(workflow, config)
 

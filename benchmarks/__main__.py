@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks import generation, scaling, scoring, training
 from benchmarks.compare import compare, describe
-from fairl_steps.files import write_json
-from fairl_steps.jobs.launch import WORKER_ENVIRONMENT
+from fairl_steps.core.files import write_json
+from fairl_steps.core.runtime.launch import WORKER_ENVIRONMENT
 
 WORKS = {
     "mmlu": scoring.Mmlu,

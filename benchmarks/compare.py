@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.meter import Meter, in_new_process, matmul_rate
 from benchmarks.work import Choice, Work
-from fairl_steps.progress import quiet
+from fairl_steps.core.progress import quiet
 
 SIDES = ("fairl", "peer")
 Run = dict[str, Any]

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.meter import DEVICE, ON_GPU, Meter
 from benchmarks.work import Choice, Work
-from fairl_steps.files import read_json, read_jsonl, write_jsonl
+from fairl_steps.core.files import read_json, read_jsonl, write_jsonl
 
 ROWS = Path("rows.jsonl")
 
@@ -66,15 +66,15 @@ class Sampling(Generation):
     def agreement(self, ours: Any, theirs: Any) -> tuple[bool, str]:
         """Samples from one distribution surprise the model alike."""
         model, tokenizer = self.load()
-        prompts, surprises = self.encoded(tokenizer), []
+        prompts, losses = self.encoded(tokenizer), []
         for texts in (ours, theirs):
-            surprises.append([])
+            losses.append([])
             for number in range(0, len(texts), 2):
                 prompt, reply = prompts[number // 8], tokenizer.encode(texts[number]) or [tokenizer.eos_token_id]
                 ids, labels = (torch.tensor([start + reply], device=DEVICE) for start in (prompt, [-100] * len(prompt)))
-                surprises[-1].append(float(model(ids, labels=labels).loss))
-        a, b = map(fmean, surprises)
-        error = sum(variance(side) / len(side) for side in surprises) ** 0.5
+                losses[-1].append(float(model(ids, labels=labels).loss))
+        a, b = map(fmean, losses)
+        error = sum(variance(side) / len(side) for side in losses) ** 0.5
         return abs(a - b) < 4 * error, f"mean loss of the samples {a:.2f} and {b:.2f}, standard error {error:.2f}"
 
 

@@ -34,7 +34,7 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def matmul_rate() -> float:
     """Operations per second in large products: the best of several tries, in the quicker of torch's two libraries."""
-    from fairl_steps.models.products import project
+    from fairl_steps.lib.models.fused_ops import project
 
     size = 8192 if ON_GPU else 2048
     square, times = torch.randn(size, size, device=DEVICE, dtype=DTYPE), []
@@ -100,7 +100,8 @@ class Meter:
     @contextmanager
     def counting_operations(self, config: Any) -> Iterator[None]:
         """The products that fairl's tokens need with frozen weights. Work that is done again does not count."""
-        from fairl_steps.models import attention, forward, replay, sampler
+        from fairl_steps.lib.generation import cuda_graphs, sampler
+        from fairl_steps.lib.prefix import attention, forward
 
         hidden, layers = config.hidden_size, config.num_hidden_layers
         heads = (config.num_attention_heads, config.num_key_value_heads)
@@ -120,7 +121,7 @@ class Meter:
             watched.enter_context(self.watching(attention.TreeAttention, "__init__", attending))
             watched.enter_context(self.watching(forward, "score_tokens", scoring))
             watched.enter_context(self.watching(sampler.Sampler, "_emit", scoring))
-            watched.enter_context(self.watching(replay.Replayed, "__call__", replaying))
+            watched.enter_context(self.watching(cuda_graphs.CudaGraphRunner, "__call__", replaying))
             yield
         self.operations += 2 * weights * self.tokens
 

@@ -10,7 +10,7 @@ from statistics import median
 import torch
 
 from benchmarks.meter import DEVICE, DTYPE, Meter, in_new_process
-from fairl_steps.files import write_json, write_jsonl
+from fairl_steps.core.files import write_json, write_jsonl
 
 # Linux begins a child's peak memory at its parent's, so a small process stands between this one and the command.
 LAUNCHER = """
@@ -42,12 +42,12 @@ def tiny_model(vocabulary: int | None = None) -> tuple:
 
 
 def peak_of_pair(length: int) -> int:
-    from fairl_steps.data.chat import Sequence
-    from fairl_steps.models.forward import batch_of, serve_log_probs, share_prefixes
+    from fairl_steps.lib.data.chat import Sequence
+    from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_log_probs, share_prefixes
 
     model = tiny_model(150_000)[0].to(DEVICE, DTYPE)
     share_prefixes(model, None)
-    serve_log_probs(model)
+    patch_forward_for_log_probs(model)
     prompt = torch.randint(150_000, [length * 3 // 4]).tolist()
     pair = [Sequence.of(prompt, torch.randint(150_000, [length // 4]).tolist()) for _ in range(2)]
     meter = Meter()
@@ -88,8 +88,8 @@ def workflow() -> Iterator[str]:
 
 
 def preparation() -> Iterator[str]:
-    from fairl_steps.plan.build import build_plan
-    from fairl_steps.settings.load import load_config
+    from fairl_steps.core.plan.build import build_plan
+    from fairl_steps.core.settings.load import load_config
 
     rng, words = random.Random(0), [f"word{n}" for n in range(5000)]
     Path("run.yaml").write_text("data: {rows: {path: rows.jsonl, validation: 0.05, deduplicate: true}}")

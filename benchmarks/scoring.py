@@ -4,7 +4,7 @@ from typing import Any
 
 from benchmarks.meter import ON_GPU, Meter
 from benchmarks.work import Choice, Work
-from fairl_steps.files import read_jsonl
+from fairl_steps.core.files import read_jsonl
 
 
 class Mmlu(Work):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from benchmarks.meter import ON_GPU, WARM_UP, Meter
 from benchmarks.work import Choice, Work
-from fairl_steps.files import read_json, read_jsonl, write_jsonl
+from fairl_steps.core.files import read_json, read_jsonl, write_jsonl
 
 LEARNING_RATE = 1e-5
 ROWS = Path("rows.jsonl")
@@ -107,7 +107,7 @@ class Dpo(Training):
     arguments: ClassVar[Choice] = {"train_sampling_strategy": "sequential", "max_length": 2048}
 
     def prepare(self) -> None:
-        from fairl_steps.data.messages import from_transcript
+        from fairl_steps.lib.data.messages import from_transcript
 
         rows = []
         with gzip.open(self.data / "hh-rlhf" / "harmless-base-test.jsonl.gz") as file:

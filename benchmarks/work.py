@@ -48,25 +48,26 @@ class Work:
         return model.to(DEVICE), transformers.AutoTokenizer.from_pretrained(self.model)
 
     def plan(self, **sections: Any) -> Any:
-        from fairl_steps.plan.build import build_plan
-        from fairl_steps.settings.config import Config
-        from fairl_steps.settings.document import Document
+        from fairl_steps.core.plan.build import build_plan
+        from fairl_steps.core.settings.config import Config
+        from fairl_steps.core.settings.document import Document
 
         document = Document("the benchmark", {"model": self.model, "export": []} | sections)
         return build_plan(document.validate(Config), document)
 
     def run_job(self, meter: Meter, name: str, **sections: Any) -> Path:
         """Run one of fairl's jobs as its worker would, with its data's preparation. Returns its artifact."""
-        from fairl_steps.jobs.startup import import_step
-        from fairl_steps.jobs.supervisor import run_here
+        from fairl_steps.core.runtime.startup import import_step
+        from fairl_steps.core.runtime.supervisor import run_here
 
         plan = self.plan(**sections)
         spec = plan.job(name).spec
         if "transformers" not in sys.modules:
             import_step(spec)
-        from fairl_steps.models import loading, serving
+        from fairl_steps.infer import task_runtime
+        from fairl_steps.lib.models import loading
 
-        def timed_parts(*arguments: Any, original: Any = serving.in_parts) -> Any:
+        def timed_parts(*arguments: Any, original: Any = task_runtime.in_parts) -> Any:
             with meter.timing():
                 return original(*arguments)
 
@@ -74,6 +75,6 @@ class Work:
             run_here(plan.jobs[parent].spec)
         config = loading.load_config(spec.models()[0])
         steps = meter.timing_steps() if spec.step == "train" else nullcontext()
-        with steps, patch.object(serving, "in_parts", timed_parts), meter.counting_operations(config):
+        with steps, patch.object(task_runtime, "in_parts", timed_parts), meter.counting_operations(config):
             run_here(spec)
         return spec.store / spec.id

@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from playwright.sync_api import sync_playwright
 
-from fairl_steps.files import read_jsonl
+from fairl_steps.core.files import read_jsonl
 
 DOCS = Path(__file__).parent
 CURVES = {"GRPO": "smollm2-grpo/stages/rl", "GSPO": "smollm2-gspo/stages/rl", "PPO": "smollm2-ppo/stages/ppo"}

@@ -34,10 +34,10 @@ import fairl_steps.train.ppo
 import fairl_steps.train.reward
 import fairl_steps.train.sft
 import fairl_steps.train.step  # noqa: F401
-from fairl_steps.files import hash_file, read_json
-from fairl_steps.jobs.supervisor import run_here
-from fairl_steps.plan.pending import schedule
-from fairl_steps.progress import quiet
+from fairl_steps.core.files import hash_file, read_json
+from fairl_steps.core.plan.pending import schedule
+from fairl_steps.core.progress import quiet
+from fairl_steps.core.runtime.supervisor import run_here
 
 
 def configure(project):

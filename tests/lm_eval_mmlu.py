@@ -16,7 +16,7 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.evaluator import evaluate
 from lm_eval.models.huggingface import HFLM
 
-from fairl_steps.files import read_json, read_jsonl
+from fairl_steps.core.files import read_json, read_jsonl
 
 TASKS = Path(lm_eval.__path__[0], "tasks", "mmlu", "default")
 

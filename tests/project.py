@@ -18,12 +18,12 @@ import yaml
 from safetensors.torch import load_file
 
 from fairl_steps.cli.main import main
-from fairl_steps.files import read_json, read_jsonl, write_jsonl
-from fairl_steps.jobs.supervisor import run_here
-from fairl_steps.plan.build import build_plan
-from fairl_steps.plan.links import update_links
-from fairl_steps.plan.pending import schedule
-from fairl_steps.settings.load import load_config
+from fairl_steps.core.files import read_json, read_jsonl, write_jsonl
+from fairl_steps.core.plan.build import build_plan
+from fairl_steps.core.plan.pending import schedule
+from fairl_steps.core.runtime.supervisor import run_here
+from fairl_steps.core.settings.load import load_config
+from fairl_steps.core.store.links import update_links
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -126,7 +126,7 @@ class Project:
 
     def trainer(self, name, **sections):
         """A stage's trainer, before its first step. Whatever the stage needs is run first."""
-        from fairl_steps.train.journal import Averages, Journal
+        from fairl_steps.train.metrics_log import Averages, MetricsLog
         from fairl_steps.train.setup import Setup
 
         plan = self.set(**sections).plan()
@@ -136,7 +136,7 @@ class Project:
         spec.work.mkdir(parents=True, exist_ok=True)
         setup = Setup(spec)
         trainer = setup.method.create(setup)
-        trainer.averages, trainer.journal = Averages(), Journal(spec.work)
+        trainer.averages, trainer.metrics_log = Averages(), MetricsLog(spec.work)
         trainer.current_gradient_accumulation_steps = 1
         return trainer
 
@@ -209,10 +209,10 @@ def wait_for(condition, seconds=180):
 
 
 def hooks(project, code):
-    """An environment in which each training worker runs `code`, with `Loop` imported, before it starts."""
+    """An environment in which each training worker runs `code`, with `StageTrainer` imported, before it starts."""
     guard = "import sys\nif [w for w in sys.orig_argv if w != '-u'][2::2] == ['fairl_steps.train', '--worker']:\n"
     body = "import gc; gc.disable()\nimport os, signal, time\nfrom pathlib import Path\n"
-    body += f"from fairl_steps.train.loop import Loop\n{code}"
+    body += f"from fairl_steps.train.loop import StageTrainer\n{code}"
     project.write("hooks/sitecustomize.py", f"{guard}    exec({json.dumps(body)})\n")
     return {"PYTHONPATH": str(project.folder / "hooks")}
 
@@ -220,9 +220,9 @@ def hooks(project, code):
 def before_step(body):
     """Code for `hooks` that runs one line before each step, with `self` and `step` (from 1) at hand."""
     return (
-        "original = Loop.training_step\n"
+        "original = StageTrainer.training_step\n"
         "def training_step(self, *arguments):\n"
         f"    step = self.state.global_step + 1\n    {body}\n"
         "    return original(self, *arguments)\n"
-        "Loop.training_step = training_step\n"
+        "StageTrainer.training_step = training_step\n"
     )

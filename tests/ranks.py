@@ -8,21 +8,21 @@ from pathlib import Path
 
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from fairl_steps.jobs.entry import read_spec
-from fairl_steps.jobs.worker import perform
-from fairl_steps.train.loop import Loop
+from fairl_steps.core.runtime.entry import read_spec
+from fairl_steps.core.runtime.worker import perform
+from fairl_steps.train.loop import StageTrainer
 
 
 class Stop(BaseException):
     pass
 
 
-def save_and_stop(self, step, save=Loop._checkpoint):
+def save_and_stop(self, step, save=StageTrainer._checkpoint):
     save(self, step)
     raise Stop
 
 
-Loop._checkpoint = save_and_stop
+StageTrainer._checkpoint = save_and_stop
 waiting = [read_spec(Path(name)) for name in sys.argv[1:]]
 while waiting:
     unset_hf_deepspeed_config()

@@ -5,9 +5,9 @@ import pytest
 from project import stage
 from scipy import stats
 
-from fairl_steps.errors import UserError
+from fairl_steps.core.errors import UserError
 from fairl_steps.evaluate.statistics import accuracy, mean
-from fairl_steps.report.paired import compare, holm
+from fairl_steps.lib.scores.paired import compare, holm
 
 TRIALS = 4000
 

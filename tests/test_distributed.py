@@ -8,9 +8,9 @@ import pytest
 from project import METHODS, ROOT, assert_same_weights, before_step, hooks, sample_rows, stage
 from safetensors.torch import load_file
 
-from fairl_steps.files import read_json, read_jsonl
-from fairl_steps.jobs.launch import free_port
-from fairl_steps.jobs.layout import fit
+from fairl_steps.core.files import read_json, read_jsonl
+from fairl_steps.core.runtime.launch import free_port
+from fairl_steps.core.runtime.layout import fit
 
 LORA = {"lora": {"r": 4}}
 SUPERVISED = ("sft", "dpo", "kto", "reward")
@@ -74,7 +74,7 @@ def compare_with_one_process(project, resources, cases, tolerance=1e-4):
     launch = [
         sys.executable,
         "-m",
-        "fairl_steps.jobs.node",
+        "fairl_steps.core.runtime.node",
         "127.0.0.1",
         str(free_port()),
         str(ROOT / "tests" / "ranks.py"),

@@ -9,7 +9,8 @@ import pytest
 from project import ROOT
 from snakemake.cli import parse_args
 
-from fairl_steps.cli import fai_rl, running
+from fairl_steps.cli import running
+from fairl_steps.cli.fai_rl import commands
 from fairl_steps.cli.main import parser
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,7 +37,7 @@ def test_a_command_is_one_that_its_program_takes(command, monkeypatch):
     if program == "make":
         assert subprocess.run(["make", "--dry-run", *words], cwd=ROOT, capture_output=True, check=False).returncode == 0
     elif program.startswith("fai-rl-"):
-        assert fai_rl._arguments(program).recipe
+        assert commands._arguments(program).recipe
     else:
         arguments, others = parser().parse_known_args() if program == "fairl" else (None, words)
         assert not others or program == "snakemake" or arguments.command is running.run

@@ -10,9 +10,9 @@ from project import stage
 from tiny import make_model, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fairl_steps.errors import UserError
+from fairl_steps.core.errors import UserError
 from fairl_steps.evaluate.statistics import accuracy
-from fairl_steps.models import responding
+from fairl_steps.infer import responding
 
 
 def mmlu(project, **settings):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from project import sample_rows, stage
 from test_fingerprints import ANSWERS, LORA, ids
 
-from fairl_steps.data.stored import read_split
-from fairl_steps.errors import Interrupted, UserError
-from fairl_steps.settings.load import load_config
+from fairl_steps.core.errors import Interrupted, UserError
+from fairl_steps.core.settings.load import load_config
+from fairl_steps.lib.data.stored import read_split
 
 HELD_OUT = {"rows": {"path": "rows.jsonl", "validation": 3}}
 RATES = {"learning_rate": [1e-5, 1e-2]}
@@ -163,10 +163,10 @@ def test_a_resumed_stage_continues_its_curves(project, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from wandb.sdk.wandb_run import Run
 
-    from fairl_steps.train.loop import Loop
+    from fairl_steps.train.loop import StageTrainer
 
     monkeypatch.setenv("WANDB_MODE", "offline")
-    sent, log, step = [], Run.log, Loop.training_step
+    sent, log, step = [], Run.log, StageTrainer.training_step
     monkeypatch.setattr(Run, "log", lambda run, line: (sent.append((run.id, line["step"])), log(run, line)))
 
     def die_at_five(self, *arguments):
@@ -175,7 +175,7 @@ def test_a_resumed_stage_continues_its_curves(project, monkeypatch):
         return step(self, *arguments)
 
     with monkeypatch.context() as patched, pytest.raises(Interrupted):
-        patched.setattr(Loop, "training_step", die_at_five)
+        patched.setattr(StageTrainer, "training_step", die_at_five)
         project.run(stages={"s": stage("sft", max_steps=7, save_steps=3)}, tensorboard=True, wandb="tests", export=[])
     project.run()
     events = EventAccumulator(str(project.path("tensorboard/s"))).Reload().Scalars("loss")

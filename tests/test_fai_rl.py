@@ -13,16 +13,16 @@ from fsspec.implementations.memory import MemoryFileSystem
 from project import SHARED, needs_real_data, sample_rows
 from tiny import save_model
 
-from fairl_steps.cli import fai_rl
-from fairl_steps.fai_rl.outputs import tool_calls
-from fairl_steps.fai_rl.pipeline import Pipeline
-from fairl_steps.fai_rl.recipe import Recipe
-from fairl_steps.fai_rl.rewards import rewards_of
-from fairl_steps.files import read_json
-from fairl_steps.rewards.base import Completion
-from fairl_steps.rewards.combined import Rewards
-from fairl_steps.settings.load import load_config
-from fairl_steps.settings.methods import Grpo
+from fairl_steps.cli.fai_rl import commands
+from fairl_steps.cli.fai_rl.outputs import tool_calls
+from fairl_steps.cli.fai_rl.pipeline import Pipeline
+from fairl_steps.cli.fai_rl.recipe import Recipe
+from fairl_steps.cli.fai_rl.rewards import rewards_of
+from fairl_steps.core.files import read_json
+from fairl_steps.core.settings.load import load_config
+from fairl_steps.core.settings.methods import Grpo
+from fairl_steps.lib.rewards.base import Completion
+from fairl_steps.lib.rewards.combined import Rewards
 
 RECIPES = SHARED / "fai-rl-recipes"
 SUMS = [{"question": f"{n}+1?", "answer": f"So\n#### {n + 1}"} for n in range(999, 1005)]
@@ -63,9 +63,9 @@ def command(project, monkeypatch):
 
     def run(program, *arguments):
         with monkeypatch.context() as patched:
-            patched.setattr(fai_rl, "subprocess", type("Subprocess", (), {"run": run_here}))
+            patched.setattr(commands, "subprocess", type("Subprocess", (), {"run": run_here}))
             patched.setattr(sys, "argv", [program, *map(str, arguments)])
-            fai_rl.main(program)
+            commands.main(program)
 
     return run
 

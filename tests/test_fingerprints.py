@@ -13,9 +13,9 @@ from pydantic import create_model
 from test_merge import exported, log_probs
 from tiny import save_model
 
-from fairl_steps.errors import UserError
-from fairl_steps.plan import fingerprint
-from fairl_steps.settings import methods
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.plan import fingerprint
+from fairl_steps.core.settings import methods
 
 LORA = {"lora": {"r": 4}}
 CHAIN = {"sft": stage("sft", **LORA), "dpo": stage("dpo", **LORA, **{"from": "sft"})}
@@ -152,17 +152,17 @@ def test_a_removed_merge_is_made_again_only_when_needed(project):
 
 
 def test_a_forced_rerun_keeps_the_weights_that_children_were_trained_on(project, monkeypatch):
-    from fairl_steps.train import steps
+    from fairl_steps.train import micro_batches
 
     project.run(stages=CHAIN, inference=ANSWERS)
     before = log_probs(exported(project, "dpo"))
     # As on a GPU, the second build differs from the first.
-    monkeypatch.setattr(steps, "epoch_batch", lambda *_: [0, 1])
+    monkeypatch.setattr(micro_batches, "epoch_batch", lambda *_: [0, 1])
     project.run(forced=["sft"], stages={"sft": CHAIN["sft"]})
     assert len(list(Path("results/store").glob("sft-*@*"))) == 1
     assert project.run(stages=CHAIN, forced=["merge_dpo"]) == ["preflight", "merge_dpo", "i_dpo"]
     assert torch.equal(log_probs(exported(project, "dpo")), before)
-    monkeypatch.setattr(steps, "epoch_batch", lambda *_: [2, 3])
+    monkeypatch.setattr(micro_batches, "epoch_batch", lambda *_: [2, 3])
     assert "dpo" in project.run(forced=["sft"])
     assert (
         project.read("stages/dpo/manifest.json")["parents"][ids(project)["sft"]]

@@ -10,12 +10,19 @@ from hypothesis import strategies as st
 from tiny import make_model, make_tokenizer
 from transformers import GenerationConfig
 
-from fairl_steps.data.chat import Sequence
-from fairl_steps.models.forward import SHAREABLE, batch_of, is_shared, obstacle, serve_log_probs, share_prefixes
-from fairl_steps.models.generation import BuiltIn
-from fairl_steps.models.sampling import Request, pick
-from fairl_steps.models.tree import cut, fold
-from fairl_steps.settings.generation import Sampling
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.lib.data.chat import Sequence
+from fairl_steps.lib.generation.backends import BuiltIn
+from fairl_steps.lib.generation.next_token import Request, pick
+from fairl_steps.lib.prefix.forward import (
+    SHAREABLE,
+    batch_of,
+    is_shared,
+    patch_forward_for_log_probs,
+    share_prefixes,
+    why_cannot_share_prefixes,
+)
+from fairl_steps.lib.prefix.tree import fold, pack_by_token_budget
 
 TOKENIZER = make_tokenizer()
 WINDOW = {"sliding_window": 5}
@@ -56,7 +63,7 @@ def branching_sequences():
 def both_paths(architecture, **changes):
     stock = make_model(TOKENIZER, architecture, **ARCHITECTURES.get(architecture, {}) | changes)
     shared = copy.deepcopy(stock)
-    share_prefixes(shared, obstacle(shared.config, wanted=True))
+    share_prefixes(shared, why_cannot_share_prefixes(shared.config, wanted=True))
     return stock, shared
 
 
@@ -76,7 +83,7 @@ def test_a_tree_has_one_node_for_each_distinct_prefix(sequences):
     st.booleans(),
 )
 def test_batches_hold_each_item_once_within_the_budget(items, budget, ranks, shared):
-    batches = cut(items, budget, ranks, shared)
+    batches = pack_by_token_budget(items, budget, ranks, shared)
     assert sorted(index for batch in batches for index in batch) == list(range(len(items)))
     assert len(batches) % ranks == 0
     for batch in batches:
@@ -89,7 +96,7 @@ def test_batches_hold_each_item_once_within_the_budget(items, budget, ranks, sha
 def test_log_probs_and_gradients_equal_plain_transformers(architecture, checkpointing):
     stock, shared = both_paths(architecture)
     assert is_shared(shared)
-    serve_log_probs(shared)
+    patch_forward_for_log_probs(shared)
     if checkpointing:
         shared.activation_checkpointing_enable()
     sequences = branching_sequences()
@@ -108,7 +115,7 @@ def test_log_probs_and_gradients_equal_plain_transformers(architecture, checkpoi
 
 def test_shared_tokens_and_padding_never_reach_the_layers():
     _, model = both_paths("llama")
-    serve_log_probs(model)
+    patch_forward_for_log_probs(model)
     seen = []
     model.model.layers[0].mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:2]))
     model(
@@ -120,7 +127,7 @@ def test_shared_tokens_and_padding_never_reach_the_layers():
 
 def test_packing_leak():
     stock, model = both_paths("llama")
-    serve_log_probs(model)
+    patch_forward_for_log_probs(model)
     row = Sequence.of([50, 51], [52, 53, 54])
     alone = stock(torch.tensor([row.ids])).logits[0, 1:-1].log_softmax(-1)[range(3), [52, 53, 54]]
     for other in ([9, 9, 9], [50, 7, 7, 7, 7, 7], [200] * 9):
@@ -130,7 +137,7 @@ def test_packing_leak():
 
 def test_a_model_that_cannot_share_says_so_and_still_works(capsys):
     stock, model = both_paths("lfm2", layer_types=["conv", "full_attention"])
-    serve_log_probs(model)
+    patch_forward_for_log_probs(model)
     assert not is_shared(model)
     assert "stock forward pass" in capsys.readouterr().err
     batch = batch_of(branching_sequences(), 0)
@@ -179,8 +186,8 @@ def test_samples_depend_on_their_seeds_alone():
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_steps_of_the_fixed_shapes_that_a_gpu_replays_sample_the_same(architecture, monkeypatch):
     stock, shared = both_paths(architecture)
-    monkeypatch.setattr("fairl_steps.models.sampler.can_replay", lambda _: True)
-    monkeypatch.setattr("fairl_steps.models.sampler.Replayed", lambda function, _: function)
+    monkeypatch.setattr("fairl_steps.lib.generation.sampler.can_use_cuda_graphs", lambda _: True)
+    monkeypatch.setattr("fairl_steps.lib.generation.sampler.CudaGraphRunner", lambda function, _: function)
     settings = {"replies": 3, "stops": range(4, 300, 9), "temperature": 1, "concurrency": 9}
     assert generated(shared, **settings) == generated(stock, **settings)
 

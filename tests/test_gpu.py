@@ -11,11 +11,11 @@ from test_forward import ARCHITECTURES, TOKENIZER, branching_sequences, generate
 from test_speedups import adapted_twice, gradient_of
 from tiny import make_model, save_model
 
-from fairl_steps.data.chat import Sequence
-from fairl_steps.models.forward import batch_of, serve_log_probs, share_prefixes
-from fairl_steps.models.generation import BuiltIn
-from fairl_steps.models.sampling import Request
-from fairl_steps.settings.generation import Sampling
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.lib.data.chat import Sequence
+from fairl_steps.lib.generation.backends import BuiltIn
+from fairl_steps.lib.generation.next_token import Request
+from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_log_probs, share_prefixes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -34,7 +34,7 @@ def test_fused_kernels_agree_with_the_stock_path(kernel, window):
         model = make_model(TOKENIZER, "mistral", sliding_window=window, **WIDE).to("cuda", torch.bfloat16)
         model.set_attn_implementation(kernel)
         share_prefixes(model, None if share else "it is the reference")
-        serve_log_probs(model)
+        patch_forward_for_log_probs(model)
         log_probs = model(**batch_of(branching_sequences(), 0, "cuda"), fused_lm_head=True).log_probs
         log_probs.mean().backward()
         outputs.append((log_probs, model.model.layers[0].self_attn.k_proj.weight.grad.float()))
@@ -60,7 +60,7 @@ def test_replayed_steps_sample_what_launched_ones_do(architecture, monkeypatch):
     requests = [Request([5 + n] * (3 + 9 * n), (n,)) for n in range(20)]
     backend = BuiltIn(model, Sampling(temperature=1, max_new_tokens=270, concurrency=48), [3, 40], 512)
     replayed = backend.generate(requests, 3)
-    monkeypatch.setattr("fairl_steps.models.sampler.can_replay", lambda _: False)
+    monkeypatch.setattr("fairl_steps.lib.generation.sampler.can_use_cuda_graphs", lambda _: False)
     pairs = zip(sum(replayed, []), sum(backend.generate(requests, 3), []), strict=True)  # noqa: RUF017
     assert sum(one == other for one, other in pairs) >= 58  # A draw can fall within rounding of a boundary.
 
@@ -70,7 +70,7 @@ def test_no_layer_waits_for_the_gpu():
     for layers in (2, 6):
         model = make_model(TOKENIZER, num_hidden_layers=layers, **WIDE).to("cuda", torch.bfloat16)
         share_prefixes(model, None)
-        serve_log_probs(model)
+        patch_forward_for_log_probs(model)
         batch = batch_of(branching_sequences(), 0, "cuda")
         model(**batch, fused_lm_head=True).log_probs.sum().backward()
         torch.cuda.set_sync_debug_mode("warn")
@@ -84,7 +84,7 @@ def test_no_layer_waits_for_the_gpu():
 def test_memory_grows_linearly_with_length():
     model = make_model(TOKENIZER, vocab_size=150_000, **WIDE).to("cuda", torch.bfloat16)
     share_prefixes(model, None)
-    serve_log_probs(model)
+    patch_forward_for_log_probs(model)
     peaks = []
     for length in (2000, 4000, 8000):
         torch.cuda.reset_peak_memory_stats()
@@ -115,7 +115,7 @@ def test_deterministic_mode_repeats_exactly(project):
 
 def test_a_frozen_reference_leaves_the_gpu_between_uses(project):
     trainer = project.trainer("s", stages={"s": stage("grpo", resources={"offload": "frozen"})})
-    trainer.step_parts(0)
+    trainer.step_micro_batches(0)
     assert trainer.ref_model.device.type == "cpu"
 
 

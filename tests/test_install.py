@@ -12,7 +12,7 @@ import pytest
 from project import ROOT, stage
 
 from fairl_steps import __version__
-from fairl_steps.settings import packages
+from fairl_steps.core.runtime import packages
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 ALONE = ["--no-deps", "--no-build-isolation", "--no-index"]

@@ -7,8 +7,8 @@ from project import assert_same_weights, sample_rows, stage
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import KTOConfig, KTOTrainer
 
-from fairl_steps.errors import UserError
-from fairl_steps.train.steps import Part
+from fairl_steps.core.errors import UserError
+from fairl_steps.train.micro_batches import MicroBatch
 
 ROWS = [
     {"prompt": row["prompt"], "completion": row["rejected" if n % 3 == 0 else "chosen"], "label": n % 3 > 0}
@@ -32,7 +32,9 @@ def test_the_loss_and_gradients_are_trls(project, model, loss_type):
             one.model.norm.weight *= 0.3
 
     expected = stock.compute_loss(policy.train(), stock.data_collator(list(stock.train_dataset)))
-    loss = ours.run_part(ours.model.train(), Part([ours.setup.data.train[n] for n in order], 1, ours.method_loss))
+    loss = ours.run_micro_batch(
+        ours.model.train(), MicroBatch([ours.setup.data.train[n] for n in order], 1, ours.method_loss)
+    )
     for value in (expected, loss):
         value.backward()
     assert loss.item() == pytest.approx(expected.item(), abs=1e-5)

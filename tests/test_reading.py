@@ -17,12 +17,12 @@ from datasets import Dataset, DatasetDict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairl_steps.data.readers import read_file
-from fairl_steps.data.spreadsheet import write_csv
-from fairl_steps.data.stored import own_columns, read_split
-from fairl_steps.data.values import Tally
-from fairl_steps.errors import UserError
-from fairl_steps.settings.sources import Data
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.lib.data.readers import read_file
+from fairl_steps.lib.data.spreadsheet import write_csv
+from fairl_steps.lib.data.stored import own_columns, read_split
+from fairl_steps.lib.data.values import RowCounts
 
 # Values that readers are known to "improve".
 ROWS = [
@@ -231,7 +231,9 @@ def test_any_text_survives_a_table_or_json(tmp_path, values, separator, encoding
     }
     for name, text in files.items():
         (tmp_path / name).write_bytes(text.encode(encoding))
-        assert [row for _, row in read_file(tmp_path / name, Data(path=""), {"prompt", "completion"}, Tally())] == rows
+        assert [
+            row for _, row in read_file(tmp_path / name, Data(path=""), {"prompt", "completion"}, RowCounts())
+        ] == rows
 
 
 def test_json_is_read_across_its_buffers(project):

@@ -6,10 +6,10 @@ import pytest
 from project import ROOT, sample_rows
 from tiny import save_model
 
-from fairl_steps.rewards.server import make_server
-from fairl_steps.settings.load import load_config
-from fairl_steps.settings.methods import Rl
-from fairl_steps.settings.rewards import KnightsKnaves
+from fairl_steps.core.settings.load import load_config
+from fairl_steps.core.settings.methods import Rl
+from fairl_steps.core.settings.rewards import KnightsKnaves
+from fairl_steps.lib.rewards.server import make_server
 
 RECIPES = [ROOT / "config" / "config.yaml", *sorted((ROOT / "config" / "recipes").rglob("*.yaml"))]
 LOCAL_ROWS = {

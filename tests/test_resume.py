@@ -12,12 +12,12 @@ import torch
 from project import METHODS, ROOT, assert_same_weights, sample_rows, stage
 from tiny import save_model
 
-from fairl_steps.errors import Interrupted, OutOfTime, UserError
-from fairl_steps.jobs.layout import Layout
-from fairl_steps.jobs.worker import diagnose
-from fairl_steps.settings.methods import Sft
+from fairl_steps.core.errors import Interrupted, OutOfTime, UserError
+from fairl_steps.core.runtime.layout import Layout
+from fairl_steps.core.runtime.worker import diagnose
+from fairl_steps.core.settings.methods import Sft
 from fairl_steps.train import checkpoints
-from fairl_steps.train.loop import Loop
+from fairl_steps.train.loop import StageTrainer
 
 pytestmark = pytest.mark.usefixtures("steps")
 
@@ -35,14 +35,14 @@ class Steps(list):
 
 @pytest.fixture
 def steps(monkeypatch):
-    begun, original = Steps(), Loop.training_step
+    begun, original = Steps(), StageTrainer.training_step
 
     def training_step(self, *arguments):
         begun.before.pop(self.state.global_step + 1, lambda: None)()
         begun.append(self.state.global_step + 1)
         return original(self, *arguments)
 
-    monkeypatch.setattr(Loop, "training_step", training_step)
+    monkeypatch.setattr(StageTrainer, "training_step", training_step)
     return begun
 
 
@@ -129,13 +129,13 @@ def test_a_signal_saves_at_once(project, steps):
 
 def test_a_job_stops_early_enough_for_a_slow_save(project, steps, monkeypatch):
     """On a clock of the test's own, a step takes 10 seconds and a save 100."""
-    now, write = [time.time()], Loop.write_checkpoint
+    now, write = [time.time()], StageTrainer.write_checkpoint
 
     def passing(seconds):
         now[0] += seconds
 
     monkeypatch.setattr(time, "time", lambda: now[0])
-    monkeypatch.setattr(Loop, "write_checkpoint", lambda *arguments: (passing(100), write(*arguments)))
+    monkeypatch.setattr(StageTrainer, "write_checkpoint", lambda *arguments: (passing(100), write(*arguments)))
     steps.before = dict.fromkeys(range(2, 100), lambda: passing(10))
     deadline = now[0] + 500
     monkeypatch.setenv("FAIRL_LAYOUT", Layout(deadline=deadline).model_dump_json())
@@ -188,7 +188,7 @@ def test_a_checkpoint_of_another_layout_is_used_or_refused_but_never_discarded(p
 
 
 def test_an_edited_reward_is_not_trained_on_under_the_old_fingerprint(project):
-    from fairl_steps.jobs.supervisor import run_here
+    from fairl_steps.core.runtime.supervisor import run_here
 
     project.run(stages={"s": stage("grpo")}, until="preflight")
     queued = project.plan().job("s").spec

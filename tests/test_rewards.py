@@ -12,14 +12,14 @@ import pytest
 from project import SHARED, assert_same_weights, needs_real_data, stage
 from pydantic import TypeAdapter
 
-from fairl_steps.errors import Outage, UserError
-from fairl_steps.files import read_jsonl
-from fairl_steps.rewards.base import Completion
-from fairl_steps.rewards.combined import Rewards
-from fairl_steps.rewards.graders import grader_for
-from fairl_steps.rewards.maths import MathGrader
-from fairl_steps.settings.rewards import AnyReward
-from fairl_steps.settings.tasks import Gsm8k
+from fairl_steps.core.errors import Outage, UserError
+from fairl_steps.core.files import read_jsonl
+from fairl_steps.core.settings.rewards import AnyReward
+from fairl_steps.core.settings.tasks import Gsm8k
+from fairl_steps.lib.rewards.base import Completion
+from fairl_steps.lib.rewards.combined import Rewards
+from fairl_steps.lib.rewards.graders import grader_for
+from fairl_steps.lib.rewards.maths import MathGrader
 
 ROLES = {"solution_text_format": "(1) Ann is a knight\n(2) Bo is a knave"}
 

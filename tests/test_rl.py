@@ -13,10 +13,10 @@ from tiny import SPECIAL, WORDS, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from trl import GRPOConfig, GRPOTrainer
 
-from fairl_steps.data.chat import Sequence
-from fairl_steps.data.examples import Example
-from fairl_steps.errors import UserError
-from fairl_steps.settings.methods import Ppo
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.settings.methods import Ppo
+from fairl_steps.lib.data.chat import Sequence
+from fairl_steps.lib.data.examples import Example
 from fairl_steps.train.advantages import Moments, gae, group_advantages, shaped
 from fairl_steps.train.ppo import policy_loss, value_loss
 
@@ -68,7 +68,7 @@ def test_a_step_equals_stock_trl_on_the_same_rollout(project, method, settings, 
         "micro_batch_tokens": 45,
     }
     ours = project.trainer("s", model="tiny", stages={"s": stage(method, **shape | settings)})
-    ours.step_parts(0)
+    ours.step_micro_batches(0)
     lengths = [example.trained_tokens for example in ours.rollout]
     assert len(set(lengths)) > 2
     replay = {
@@ -91,7 +91,7 @@ def test_a_step_equals_stock_trl_on_the_same_rollout(project, method, settings, 
 
 
 def test_gae_by_hand():
-    # Surprises: 0 + .9*.6 - .5 = .04, -.1 + .9*.8 - .6 = .02, 1 - .8 = .2. Each advantage adds .45 of the next.
+    # TD errors: 0 + .9*.6 - .5 = .04, -.1 + .9*.8 - .6 = .02, 1 - .8 = .2. Each advantage adds .45 of the next.
     assert gae(np.array([0, -0.1, 1]), np.array([0.5, 0.6, 0.8]), 0.9, 0.5) == pytest.approx([0.0895, 0.11, 0.2])
 
 
@@ -122,8 +122,8 @@ def test_a_ppo_step_by_hand(project):
         values = [*critic.score(critic.model(ids).last_hidden_state)[0, -n - 1 : -1, 0].tolist(), 0]
         rewards = (-0.3 * (ours - theirs)).tolist()
         rewards[-1] += example.extra["scores"]["reward"]
-        surprises = [rewards[t] + 0.9 * values[t + 1] - values[t] for t in range(n)]
-        advantages += [sum(0.45 ** (later - t) * surprises[later] for later in range(t, n)) for t in range(n)]
+        td_errors = [rewards[t] + 0.9 * values[t + 1] - values[t] for t in range(n)]
+        advantages += [sum(0.45 ** (later - t) * td_errors[later] for later in range(t, n)) for t in range(n)]
     # The ratio is 1, and each return lies its advantage away from its value.
     assert found == pytest.approx(-fmean(advantages) + 0.5 * 0.5 * fmean(a * a for a in advantages), abs=1e-4)
     assert sorted({group["lr"] for group in trainer.create_optimizer().param_groups}) == [1e-3, 1e-2]
@@ -144,7 +144,7 @@ def test_reward_shaping():
 @pytest.mark.parametrize("share", [True, False])
 def test_logprob_temp(project, share):
     trainer = project.trainer("s", stages={"s": stage("grpo", temperature=0.5, share_prefixes=share)})
-    trainer.step_parts(0)
+    trainer.step_micro_batches(0)
     example, model = trainer.rollout[0], AutoModelForCausalLM.from_pretrained(project.config["model"])
     ids, n = torch.tensor([example.sequences[0].ids]), example.trained_tokens
     expected = (2 * model(ids).logits[0, -n - 1 : -1]).log_softmax(-1)[range(n), ids[0, -n:]].tolist()
@@ -266,7 +266,7 @@ def test_a_rollout_leaves_the_base_weights_exactly_as_they_were(project):
     trainer = project.trainer("s", stages={"s": stage("grpo", lora={"r": 4})})
     disturb(trainer.model)
     before = {name: weight.clone() for name, weight in trainer.model.state_dict().items()}
-    trainer.step_parts(0)
+    trainer.step_micro_batches(0)
     assert_same_weights(before, trainer.model.state_dict())
     assert not any(getattr(module, "merged", False) for module in trainer.model.modules())
 

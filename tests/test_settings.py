@@ -10,9 +10,9 @@ import pytest
 from project import ROOT, sample_rows, stage
 from tiny import save_model
 
-from fairl_steps.errors import UserError
-from fairl_steps.settings.load import load_config, read_document
-from fairl_steps.settings.reference import reference, schema
+from fairl_steps.cli.reference import reference, schema
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.settings.load import load_config, read_document
 
 GRPO = "method: grpo, data: rows, rewards"
 
@@ -175,9 +175,13 @@ def test_the_schema_takes_what_the_settings_take():
 
 def test_planning_imports_no_heavy_library(project):
     project.set(stages={"s": stage("grpo")}).write("rows.jsonl", sample_rows())
-    code = "import sys, pathlib, fairl_steps.plan.run, fairl_steps.cli.main, fairl_steps.cli.options as c;"
+    code = "import sys, pathlib, fairl_steps.core.workflow.run, fairl_steps.cli.main, fairl_steps.cli.options as c;"
     code += "c.build_plan(*c.load_config([pathlib.Path('run.yaml')])); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "fairl_steps.plan.build" in modules and not {"torch", "transformers", "pandas", "datasets", "scipy"} & set(
-        modules
-    )
+    assert "fairl_steps.core.plan.build" in modules and not {
+        "torch",
+        "transformers",
+        "pandas",
+        "datasets",
+        "scipy",
+    } & set(modules)

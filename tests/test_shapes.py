@@ -7,8 +7,8 @@ import pytest
 from project import ROOT, sample_rows, stage
 from test_reading import prepared
 
-from fairl_steps.data.shapes import SHAPES
-from fairl_steps.errors import UserError
+from fairl_steps.core.errors import UserError
+from fairl_steps.lib.data.shapes import SHAPES
 
 
 def turn(role, content, **others):

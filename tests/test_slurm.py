@@ -13,12 +13,12 @@ import pytest
 from project import ROOT, assert_same_weights, before_step, hooks, stage, wait_for
 from test_workflow import start
 
-from fairl_steps.files import write_json
-from fairl_steps.jobs.launch import command
-from fairl_steps.jobs.layout import Layout
-from fairl_steps.plan.retries import Attempts, Retries
-from fairl_steps.plan.slurm import slurm_resources
-from fairl_steps.settings.resources import Site
+from fairl_steps.core.executors.retries import Attempts, Retries
+from fairl_steps.core.executors.slurm import slurm_resources
+from fairl_steps.core.files import write_json
+from fairl_steps.core.runtime.launch import command
+from fairl_steps.core.runtime.layout import Layout
+from fairl_steps.core.settings.resources import Site
 
 SITE = """
 partition: gpu

@@ -9,10 +9,8 @@ from peft import LoraConfig, get_peft_model
 from project import ROOT, SHARED, assert_same_weights, needs_real_data, stage
 from tiny import make_model, make_tokenizer, save_model
 
-from fairl_steps.models.head import OUTPUTS, Head, InOnePass
-from fairl_steps.models.layers import streamline
-from fairl_steps.train.dpo import Dpo
-from fairl_steps.train.grpo import Grpo
+from fairl_steps.lib.models.fused_layers import install_fused_layers
+from fairl_steps.lib.models.head import OUTPUTS, Head, InOnePass
 
 
 @pytest.mark.parametrize("names", [["log_probs"], ["log_probs", "entropy"]])
@@ -52,7 +50,7 @@ def adapted_twice(architecture="llama", dtype=torch.float32, **lora):
     for name, weight in stock.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(weight, std=0.1)
-    streamline(ours := copy.deepcopy(stock))
+    install_fused_layers(ours := copy.deepcopy(stock))
     return stock, ours
 
 
@@ -90,9 +88,9 @@ def test_a_layer_with_a_hook_is_still_called():
 
 
 def test_the_reference_sees_each_pair_once(project, monkeypatch):
-    seen, compute = [], Dpo.compute_ref_log_probs
+    seen, compute = [], DpoTrainer.compute_ref_log_probs
     monkeypatch.setattr(
-        Dpo,
+        DpoTrainer,
         "compute_ref_log_probs",
         lambda self, model, batch: (seen.append(len(batch["input_ids"]) // 2), compute(self, model, batch))[1],
     )
@@ -108,7 +106,7 @@ def test_leaving_out_groups_without_advantage_changes_no_weight(project, monkeyp
     project.run(stages={"s": stage("grpo", beta=0, max_steps=2, adam_epsilon=1e-3)}, export=[])
     skipping = project.weights("s")
     assert 0 < project.read("stages/s/metrics.jsonl")[0]["flat_groups"] < 1
-    monkeypatch.setattr(Grpo, "has_gradient", lambda *_: True)
+    monkeypatch.setattr(GrpoTrainer, "has_gradient", lambda *_: True)
     project.run(store="whole")
     assert_same_weights(project.weights("s"), skipping, 1e-6)
 

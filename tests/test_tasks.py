@@ -10,8 +10,8 @@ import yaml
 from project import sample_rows, stage
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fairl_steps.errors import Outage, UserError
-from fairl_steps.rewards.letters import chosen_letter
+from fairl_steps.core.errors import Outage, UserError
+from fairl_steps.lib.rewards.letters import chosen_letter
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,12 @@ from project import stage
 from test_shapes import CALLING, turn
 from tiny import CHATML, SPECIAL, make_tokenizer, save_model
 
-from fairl_steps.data.chat import Chat
-from fairl_steps.data.examples import Encoding, demonstration
-from fairl_steps.data.questions import encode_question
-from fairl_steps.errors import UserError
-from fairl_steps.settings.sources import Data
-from fairl_steps.settings.tasks import MultipleChoice
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.core.settings.tasks import MultipleChoice
+from fairl_steps.evaluate.questions import encode_question
+from fairl_steps.lib.data.chat import Chat
+from fairl_steps.lib.data.examples import Encoding, demonstration
 
 DATA = Data(path="")
 # Each family's own template, as TRL ships it, with its special tokens and the one that ends a turn.

@@ -11,9 +11,9 @@ from tiny import save_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
-from fairl_steps.errors import Failure, UserError
-from fairl_steps.models.saving import check_weights
-from fairl_steps.train.sft import Sft
+from fairl_steps.core.errors import Failure, UserError
+from fairl_steps.lib.models.saving import check_weights
+from fairl_steps.train.sft import SftTrainer
 
 FAMILIES = ["llama", "qwen2", "mistral", "gemma2", "gpt2"]
 STOCK = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "output_dir": "stock"}
@@ -25,8 +25,8 @@ def step_loss(trainer, step=0):
     """The loss of one step, with its gradients left in the model."""
     trainer.model.train()
     total = 0
-    for part in trainer.step_parts(step):
-        loss = trainer.run_part(trainer.model, part) * part.share * part.factor
+    for part in trainer.step_micro_batches(step):
+        loss = trainer.run_micro_batch(trainer.model, part) * part.share * part.factor
         loss.backward()
         total += loss.item()
     return total
@@ -73,7 +73,7 @@ def test_a_step_equals_stock_trl(project, method, architecture, checkpointing):
     classes = (SFTTrainer, SFTConfig(**STOCK)) if method == "sft" else (DPOTrainer, DPOConfig(**STOCK))
     stock, batch = stock_step(project, *classes, rows)
     disturb(ours.model, stock.model)
-    assert len(ours.step_parts(0)) > 2
+    assert len(ours.step_micro_batches(0)) > 2
     assert_same_step(ours, stock, batch)
 
 
@@ -158,9 +158,9 @@ def test_the_policy_starts_as_the_merged_parent(project):
 
 
 def test_nan_hidden(project, monkeypatch):
-    loss = Sft.method_loss
+    loss = SftTrainer.method_loss
     monkeypatch.setattr(
-        Sft, "method_loss", lambda self, *a: loss(self, *a) * (math.nan if self.state.global_step == 2 else 1)
+        SftTrainer, "method_loss", lambda self, *a: loss(self, *a) * (math.nan if self.state.global_step == 2 else 1)
     )
     with pytest.raises(UserError, match="loss is nan at step 3"):
         project.run(stages={"s": stage("sft", max_steps=8, logging_steps=5)})
@@ -230,7 +230,7 @@ def test_an_epoch_covers_each_row_once_and_weights_repeat_or_sample(project):
     seen = [
         tuple(e.sequences[0].ids)
         for step in range(trainer.setup.steps)
-        for part in trainer.step_parts(step)
+        for part in trainer.step_micro_batches(step)
         for e in part.examples
     ]
     assert sorted(map(seen.count, set(seen))) == [1] * 13 + [2] * 10

@@ -10,9 +10,9 @@ from project import stage, wait_for
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.scripts.vllm_serve import ScriptArguments, build_command
 
-from fairl_steps.errors import Failure, Outage, UserError
-from fairl_steps.jobs.layout import fit
-from fairl_steps.models import vllm
+from fairl_steps.core.errors import Failure, Outage, UserError
+from fairl_steps.core.runtime.layout import fit
+from fairl_steps.lib.generation import vllm
 from fairl_steps.preflight import step as preflight
 
 STAND_IN = """
@@ -103,7 +103,7 @@ def test_rollout_gpus_are_set_aside_on_the_first_node(project, monkeypatch):
     spec = project.plan().job("s").spec.model_copy(update={"site": Path("site.yaml")})
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     monkeypatch.setenv("FAIRL_DEADLINE", "1")
-    from fairl_steps.jobs import node
+    from fairl_steps.core.runtime import node
 
     started = []
     monkeypatch.setattr(
@@ -128,6 +128,6 @@ def test_rollout_gpus_are_set_aside_on_the_first_node(project, monkeypatch):
 
 
 def test_a_missing_package_is_named_before_any_job_starts(project, monkeypatch):
-    monkeypatch.setattr("fairl_steps.settings.packages.find_spec", lambda _: None)
+    monkeypatch.setattr("fairl_steps.core.runtime.packages.find_spec", lambda _: None)
     with pytest.raises(UserError, match=r"`backend: vllm` needs vllm.*pip install"):
         project.run(inference={"i": {"data": "rows", "backend": "vllm"}})

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from fairl_steps.errors import UserError
-from fairl_steps.files import write_json
-from fairl_steps.jobs.store import Store, final_validation
-from fairl_steps.progress import say, warn
-from fairl_steps.settings.specs import ChoiceSpec
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import write_json
+from fairl_steps.core.progress import say, warn
+from fairl_steps.core.specs import ChoiceSpec
+from fairl_steps.core.store.artifacts import Store, final_validation
 
 
 def run(spec: ChoiceSpec) -> dict[str, Any]:

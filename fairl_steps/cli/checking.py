@@ -7,16 +7,16 @@ from itertools import groupby, islice
 from typing import Any
 
 from fairl_steps.cli.options import plan_of, printable
-from fairl_steps.data.values import describe
-from fairl_steps.errors import UserError, suggest
-from fairl_steps.files import read_json
-from fairl_steps.jobs.supervisor import run_here
-from fairl_steps.plan.graph import Job, Plan
-from fairl_steps.plan.pending import add_preflights
-from fairl_steps.progress import quiet
+from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.files import read_json
+from fairl_steps.core.plan.graph import Job, Plan
+from fairl_steps.core.plan.pending import add_preflights
+from fairl_steps.core.progress import quiet
+from fairl_steps.core.runtime.supervisor import run_here
+from fairl_steps.core.settings.methods import Rl
+from fairl_steps.core.specs import TrainSpec
+from fairl_steps.lib.data.values import describe
 from fairl_steps.report.summary import overlap_warning
-from fairl_steps.settings.methods import Rl
-from fairl_steps.settings.specs import TrainSpec
 
 
 def _can_run(plan: Plan, job: Job) -> bool:
@@ -59,8 +59,8 @@ def show(arguments: Namespace) -> None:
     stages = [name for name, ids in plan.targets.items() if plan.jobs[ids[0]].spec.step == "train"]
     if arguments.stage not in stages:
         raise UserError(f"no stage is called '{arguments.stage}'. {suggest(arguments.stage, stages)}")
-    from fairl_steps.data.tokenized import load_stage_data
-    from fairl_steps.models.loading import load_chat
+    from fairl_steps.lib.models.loading import load_chat
+    from fairl_steps.train.stage_data import load_stage_data
 
     spec = plan.job(arguments.stage).spec
     assert isinstance(spec, TrainSpec)

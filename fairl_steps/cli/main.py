@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fairl_steps import __version__
 from fairl_steps.cli import checking, reproduce, running, serving, storage, watching
-from fairl_steps.cli.fai_rl import import_recipes
+from fairl_steps.cli.fai_rl.commands import import_recipes
 from fairl_steps.cli.options import as_command
 
 Command = Callable[[argparse.Namespace], None]

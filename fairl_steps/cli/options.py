@@ -7,12 +7,12 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fairl_steps.errors import Failure
-from fairl_steps.plan.build import build_plan
-from fairl_steps.plan.graph import Plan
-from fairl_steps.settings.config import Config
-from fairl_steps.settings.document import Document
-from fairl_steps.settings.load import DEFAULT_CONFIG, load_config
+from fairl_steps.core.errors import Failure
+from fairl_steps.core.plan.build import build_plan
+from fairl_steps.core.plan.graph import Plan
+from fairl_steps.core.settings.config import Config
+from fairl_steps.core.settings.document import Document
+from fairl_steps.core.settings.load import DEFAULT_CONFIG, load_config
 
 
 @contextmanager

@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from fairl_steps.cli.options import places_of
-from fairl_steps.errors import UserError
-from fairl_steps.files import atomic, files_under, hash_value, read_json_or, write_json
-from fairl_steps.jobs.launch import run_workers
-from fairl_steps.jobs.store import Manifest, Store, read_manifest
-from fairl_steps.jobs.supervisor import packages, run_here, supervise
-from fairl_steps.plan.fingerprint import VERSIONS, fingerprint
-from fairl_steps.plan.sources import Sources
-from fairl_steps.progress import quiet, say
-from fairl_steps.report.wording import table
-from fairl_steps.settings.sources import Model
-from fairl_steps.settings.specs import SPECS, FetchSpec, Spec
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import atomic, files_under, hash_value, read_json_or, write_json
+from fairl_steps.core.plan.fingerprint import VERSIONS, fingerprint
+from fairl_steps.core.plan.sources import Sources
+from fairl_steps.core.progress import quiet, say
+from fairl_steps.core.runtime.launch import run_workers
+from fairl_steps.core.runtime.supervisor import packages, run_here, supervise
+from fairl_steps.core.settings.sources import Model
+from fairl_steps.core.specs import SPECS, FetchSpec, Spec
+from fairl_steps.core.store.artifacts import Manifest, Store, read_manifest
+from fairl_steps.lib.scores.wording import table
 
 UNFINISHED = ".reproducing.json"
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from fairl_steps import PROJECT, SNAKEFILE
 from fairl_steps.cli.options import places_of
-from fairl_steps.errors import UserError
-from fairl_steps.plan.sources import Sources
-from fairl_steps.settings.load import COMMAND
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.plan.sources import Sources
+from fairl_steps.core.settings.load import COMMAND
 
 THIN_SNAKEFILE = """# Every rule comes from the config, through the installed fairl. Rules of your own can follow.
 import fairl_steps

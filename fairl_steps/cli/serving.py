@@ -9,14 +9,14 @@ import yaml
 from pydantic import create_model
 
 from fairl_steps.cli.options import plan_of, printable
-from fairl_steps.errors import UserError, suggest
-from fairl_steps.jobs.supervisor import run_here
-from fairl_steps.settings.base import Settings
-from fairl_steps.settings.document import Document
-from fairl_steps.settings.generation import Sampling
-from fairl_steps.settings.load import Loader
-from fairl_steps.settings.rewards import BUILT_IN, AnyReward
-from fairl_steps.settings.specs import FetchSpec, ModelRef
+from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.runtime.supervisor import run_here
+from fairl_steps.core.settings.base import Settings
+from fairl_steps.core.settings.document import Document
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.core.settings.load import Loader
+from fairl_steps.core.settings.rewards import BUILT_IN, AnyReward
+from fairl_steps.core.specs import FetchSpec, ModelRef
 
 
 def _finished_model(arguments: Namespace) -> tuple[ModelRef, Path]:
@@ -39,7 +39,7 @@ def chat(arguments: Namespace) -> None:
     """Talk to a stage's model, or to `base`. /reset forgets the chat so far, and Ctrl-D ends it."""
     given = {"temperature": arguments.temperature, "max_new_tokens": arguments.max_new_tokens}
     sampling, (source, store) = Document("the command line", given).validate(Sampling), _finished_model(arguments)
-    from fairl_steps.models.dialogue import Dialogue
+    from fairl_steps.lib.generation.dialogue import Dialogue
 
     dialogue, typed = Dialogue(source, store, sampling, arguments.system), sys.stdin.isatty()
     if typed:
@@ -60,7 +60,7 @@ def chat(arguments: Namespace) -> None:
 
 def serve_reward(arguments: Namespace) -> None:
     """Serve a built-in reward over HTTP, for `url` rewards."""
-    from fairl_steps.rewards.server import make_server
+    from fairl_steps.lib.rewards.server import make_server
 
     try:
         written = yaml.load(arguments.reward, Loader)

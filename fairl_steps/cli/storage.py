@@ -5,12 +5,12 @@ from argparse import Namespace
 from humanfriendly import format_size
 
 from fairl_steps.cli.options import places_of, plan_of
-from fairl_steps.errors import UserError
-from fairl_steps.files import files_under
-from fairl_steps.jobs.store import MANIFEST, damaged_files, read_manifest
-from fairl_steps.plan.garbage import delete, garbage, needs_of, size_of
-from fairl_steps.plan.links import PATTERNS
-from fairl_steps.report.wording import table
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import files_under
+from fairl_steps.core.store.artifacts import MANIFEST, damaged_files, read_manifest
+from fairl_steps.core.store.garbage import delete, garbage, needs_of, size_of
+from fairl_steps.core.store.links import PATTERNS
+from fairl_steps.lib.scores.wording import table
 
 
 def verify(arguments: Namespace) -> None:

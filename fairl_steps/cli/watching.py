@@ -5,15 +5,15 @@ from argparse import Namespace
 from collections import Counter
 
 from fairl_steps.cli.options import plan_of, printable
-from fairl_steps.errors import UserError, suggest
-from fairl_steps.files import atomic
-from fairl_steps.jobs.locks import is_held
-from fairl_steps.jobs.store import Store
-from fairl_steps.plan.build import boxes
-from fairl_steps.plan.records import is_live
-from fairl_steps.plan.status import states
-from fairl_steps.report.dag import columns, draw
-from fairl_steps.report.wording import table
+from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.files import atomic
+from fairl_steps.core.plan.build import boxes
+from fairl_steps.core.plan.status import states
+from fairl_steps.core.store.artifacts import Store
+from fairl_steps.core.store.locks import is_held
+from fairl_steps.core.store.records import is_live
+from fairl_steps.lib.dag import columns, draw
+from fairl_steps.lib.scores.wording import table
 
 # The state that a box of several jobs shows is the first of these that any of them has.
 URGENCY = ("failed", "running", "out of date", "waiting", "to do", "done", "not needed")

@@ -5,21 +5,23 @@ import math
 from statistics import fmean
 from typing import Any
 
-from fairl_steps.data.harness import load_tasks
-from fairl_steps.errors import UserError, suggest
+from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.files import hash_value
+from fairl_steps.core.settings.tasks import LmEval
+from fairl_steps.core.specs import TaskSpec
+from fairl_steps.evaluate.harness_tasks import load_tasks
 from fairl_steps.evaluate.statistics import Scored, Z, accuracy, mean
-from fairl_steps.files import hash_value
-from fairl_steps.models import serving
-from fairl_steps.models.loading import load_chat
-from fairl_steps.settings.specs import TaskSpec
-from fairl_steps.settings.tasks import LmEval
+from fairl_steps.infer import task_runtime
+from fairl_steps.lib.models.loading import load_chat
 
 
 def _run(spec: TaskSpec, settings: LmEval) -> dict[str, Any]:
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
-    model = HFLM(serving.load_stock(spec), tokenizer=load_chat(spec.weights).tokenizer, batch_size=settings.batch_size)
+    model = HFLM(
+        task_runtime.load_stock(spec), tokenizer=load_chat(spec.weights).tokenizer, batch_size=settings.batch_size
+    )
     results = simple_evaluate(
         model,
         tasks=[settings.name],

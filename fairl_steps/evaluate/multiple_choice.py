@@ -4,21 +4,22 @@ from collections import defaultdict
 from statistics import fmean
 from string import ascii_uppercase
 
-from fairl_steps.data.chat import Sequence
-from fairl_steps.data.questions import encode_question, load_questions, options, put_question
-from fairl_steps.data.values import Row
+from fairl_steps.core.progress import warn
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.core.settings.tasks import MultipleChoice
+from fairl_steps.core.specs import EndpointRef, TaskSpec
 from fairl_steps.evaluate.mmlu_categories import CATEGORY
+from fairl_steps.evaluate.questions import encode_question, load_questions, options, put_question
 from fairl_steps.evaluate.statistics import Scored, accuracy
-from fairl_steps.models import endpoint, serving
-from fairl_steps.models.likelihood import log_likelihoods
-from fairl_steps.models.loading import context_length, load_chat, load_config
-from fairl_steps.models.responding import generate
-from fairl_steps.models.sampling import Request
-from fairl_steps.progress import warn
-from fairl_steps.rewards.letters import chosen_letter
-from fairl_steps.settings.generation import Sampling
-from fairl_steps.settings.specs import EndpointRef, TaskSpec
-from fairl_steps.settings.tasks import MultipleChoice
+from fairl_steps.infer import task_runtime
+from fairl_steps.infer.responding import generate
+from fairl_steps.lib.data.chat import Sequence
+from fairl_steps.lib.data.values import Row
+from fairl_steps.lib.generation import endpoint
+from fairl_steps.lib.generation.next_token import Request
+from fairl_steps.lib.models.loading import context_length, load_chat, load_config
+from fairl_steps.lib.prefix.likelihood import log_likelihoods
+from fairl_steps.lib.rewards.letters import chosen_letter
 
 QUESTIONS_PER_PART = 128
 Examples = dict[str, list[Row]]
@@ -31,7 +32,7 @@ def evaluate(spec: TaskSpec, settings: MultipleChoice) -> Scored:
 
 
 def _likeliest(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], examples: Examples) -> list[Row]:
-    chat, model = load_chat(spec.weights), serving.load_model(spec)
+    chat, model = load_chat(spec.weights), task_runtime.load_model(spec)
     context = context_length(model.config)
 
     def score(part: list[Row]) -> list[Row]:
@@ -42,10 +43,10 @@ def _likeliest(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], e
             room = context + 1 - max(map(len, endings)) if context else len(prompt)
             groups.append([Sequence.of(prompt[-room:], ending) for ending in endings])
             cut_off.append(len(prompt) > room)
-        scores = log_likelihoods(model, groups, serving.budget_of(spec))
+        scores = log_likelihoods(model, groups, task_runtime.budget_of(spec))
         return [_sample(*values, settings) for values in zip(part, scores, cut_off, strict=True)]
 
-    return serving.in_parts(spec, questions, QUESTIONS_PER_PART, "question", score)
+    return task_runtime.in_parts(spec, questions, QUESTIONS_PER_PART, "question", score)
 
 
 def _written(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], examples: Examples) -> list[Row]:

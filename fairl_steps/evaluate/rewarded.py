@@ -2,16 +2,16 @@
 
 from statistics import fmean
 
-from fairl_steps.data.stored import INDEX
+from fairl_steps.core.settings.tasks import RewardTask
+from fairl_steps.core.specs import TaskSpec
 from fairl_steps.evaluate.statistics import Scored, mean
-from fairl_steps.models import serving
-from fairl_steps.rewards.loading import load_rewards, score_responses
-from fairl_steps.settings.specs import TaskSpec
-from fairl_steps.settings.tasks import RewardTask
+from fairl_steps.infer import task_runtime
+from fairl_steps.lib.data.stored import INDEX
+from fairl_steps.lib.rewards.loading import load_rewards, score_responses
 
 
 def evaluate(spec: TaskSpec, settings: RewardTask) -> Scored:
-    rewards = load_rewards(spec, settings.rewards, serving.budget_of(spec), settings.share_prefixes)
+    rewards = load_rewards(spec, settings.rewards, task_runtime.budget_of(spec), settings.share_prefixes)
     marked = score_responses(spec, settings, rewards)
     samples = [line | {"index": row[INDEX]} | mark for row, line, mark in marked]
     marks, size = [mark for *_, mark in marked], settings.samples

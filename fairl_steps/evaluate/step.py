@@ -3,14 +3,15 @@
 import pkgutil
 from typing import Any
 
-from fairl_steps.data.stored import is_first_sample
+from fairl_steps.core.files import write_json, write_jsonl
+from fairl_steps.core.progress import say
+from fairl_steps.core.settings.tasks import Evaluation
+from fairl_steps.core.specs import ModelRef, TaskSpec
+from fairl_steps.core.store.artifacts import Store
 from fairl_steps.evaluate.statistics import Scored
-from fairl_steps.files import write_json, write_jsonl
-from fairl_steps.jobs.store import Store
-from fairl_steps.models import hardware, serving
-from fairl_steps.progress import say
-from fairl_steps.settings.specs import ModelRef, TaskSpec
-from fairl_steps.settings.tasks import Evaluation
+from fairl_steps.infer import task_runtime
+from fairl_steps.lib.data.stored import is_first_sample
+from fairl_steps.lib.models import hardware
 
 
 def run(spec: TaskSpec) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def run(spec: TaskSpec) -> dict[str, Any]:
     if number and number > len(Store(spec.store).open(str(spec.weights.stage))[1]["snapshots"]):
         say("the stage ended before this snapshot, so there is nothing to evaluate")
         return {}
-    serving.begin()
+    task_runtime.begin()
     scored: Scored = pkgutil.resolve_name(spec.settings.implementation)(spec, spec.settings)
     summary: dict[str, Any] = {
         "task": spec.settings.task,
@@ -35,4 +36,4 @@ def run(spec: TaskSpec) -> dict[str, Any]:
         scores = {name: getattr(scored, name) for name in ("scores", "basis", "own_scores")}
         write_json(spec.output / "scores.json", scores | {"answers": [] if scored.own_scores else answers})
     say(f"{summary['metric']} {summary[summary['metric']]:.4g} on {summary['n']} questions")
-    return serving.details(spec)
+    return task_runtime.details(spec)

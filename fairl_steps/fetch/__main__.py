@@ -1,3 +1,3 @@
-from fairl_steps.jobs.entry import main
+from fairl_steps.core.runtime.entry import main
 
 main()

@@ -6,10 +6,10 @@ from typing import Any
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-from fairl_steps.errors import Outage, UserError
-from fairl_steps.files import read_json_or
-from fairl_steps.progress import say
-from fairl_steps.settings.specs import FetchSpec, Pretrained
+from fairl_steps.core.errors import Outage, UserError
+from fairl_steps.core.files import read_json_or
+from fairl_steps.core.progress import say
+from fairl_steps.core.specs import FetchSpec, Pretrained
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from fairl_steps.errors import UserError
-from fairl_steps.files import read_json
-from fairl_steps.progress import say
-from fairl_steps.settings.specs import Spec
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import read_json
+from fairl_steps.core.progress import say
+from fairl_steps.core.specs import Spec
 
 
 def run(spec: Spec) -> dict[str, Any]:

@@ -2,18 +2,19 @@
 
 from typing import Any
 
-from fairl_steps.data.spreadsheet import write_csv
-from fairl_steps.data.stored import input_columns
-from fairl_steps.files import write_jsonl
-from fairl_steps.models import hardware, serving
-from fairl_steps.models.responding import respond
-from fairl_steps.settings.specs import TaskSpec
-from fairl_steps.settings.tasks import Inference
+from fairl_steps.core.files import write_jsonl
+from fairl_steps.core.settings.tasks import Inference
+from fairl_steps.core.specs import TaskSpec
+from fairl_steps.infer import task_runtime
+from fairl_steps.infer.responding import respond
+from fairl_steps.lib.data.spreadsheet import write_csv
+from fairl_steps.lib.data.stored import input_columns
+from fairl_steps.lib.models import hardware
 
 
 def run(spec: TaskSpec) -> dict[str, Any]:
     assert isinstance(spec.settings, Inference)
-    serving.begin()
+    task_runtime.begin()
     responses = [
         {f"input_{name}" if name in sample else name: value for name, value in input_columns(row).items()} | sample
         for row, samples in respond(spec, spec.settings)
@@ -22,4 +23,4 @@ def run(spec: TaskSpec) -> dict[str, Any]:
     if hardware.rank() == 0:
         write_jsonl(spec.output / "responses.jsonl", responses)
         write_csv(spec.output / "responses.csv", responses)
-    return serving.details(spec)
+    return task_runtime.details(spec)

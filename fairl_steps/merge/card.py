@@ -5,9 +5,9 @@ from pathlib import PurePath
 
 import yaml
 
-from fairl_steps.jobs.store import Manifest
-from fairl_steps.models.adapters import MOSTLY_KEPT
-from fairl_steps.settings.specs import Pretrained
+from fairl_steps.core.specs import Pretrained
+from fairl_steps.core.store.artifacts import Manifest
+from fairl_steps.lib.models.adapters import MOSTLY_KEPT
 
 
 def _code(text: object) -> str:

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from fairl_steps.files import link_tree
+from fairl_steps.core.files import link_tree
+from fairl_steps.core.progress import warn
+from fairl_steps.core.specs import MergeSpec
+from fairl_steps.lib.models.adapters import MOSTLY_KEPT, lineage, merge_adapter
+from fairl_steps.lib.models.loading import load_chat, load_weights
+from fairl_steps.lib.models.saving import check_weights, prepare_to_save
 from fairl_steps.merge.card import model_card
-from fairl_steps.models.adapters import MOSTLY_KEPT, lineage, merge_adapter
-from fairl_steps.models.loading import load_chat, load_weights
-from fairl_steps.models.saving import check_weights, prepare_to_save
-from fairl_steps.progress import warn
-from fairl_steps.settings.specs import MergeSpec
 
 
 def run(spec: MergeSpec) -> dict[str, Any]:

@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from fairl_steps.data.messages import as_turns
-from fairl_steps.data.questions import load_questions
-from fairl_steps.data.stored import ORIGIN, read_split, task_rows
-from fairl_steps.data.values import Row
-from fairl_steps.files import write_json
-from fairl_steps.progress import say
-from fairl_steps.settings.specs import OverlapSpec
-from fairl_steps.settings.tasks import MultipleChoice, OnRows
+from fairl_steps.core.files import write_json
+from fairl_steps.core.progress import say
+from fairl_steps.core.settings.tasks import MultipleChoice, OnRows
+from fairl_steps.core.specs import OverlapSpec
+from fairl_steps.evaluate.questions import load_questions
+from fairl_steps.lib.data.messages import as_turns
+from fairl_steps.lib.data.stored import ORIGIN, read_split, task_rows
+from fairl_steps.lib.data.values import Row
 
 RUN = 13
 # A shorter question is too common a phrase to count inside other text.

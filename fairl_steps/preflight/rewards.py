@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
-from fairl_steps.data.chat import Chat
-from fairl_steps.data.tokenized import StageData
-from fairl_steps.data.values import Row
-from fairl_steps.errors import Outage, UserError, brief
-from fairl_steps.models.loading import has_score_head, load_chat, load_config
-from fairl_steps.rewards.base import Completion
-from fairl_steps.rewards.combined import SCORERS
-from fairl_steps.rewards.graders import grader_for, reference_answer
-from fairl_steps.settings.methods import Ppo, Rl
-from fairl_steps.settings.rewards import Format, FunctionReward, ServerReward, TagCount
-from fairl_steps.settings.specs import Spec, TrainSpec
+from fairl_steps.core.errors import Outage, UserError, brief
+from fairl_steps.core.settings.methods import Ppo, Rl
+from fairl_steps.core.settings.rewards import Format, FunctionReward, ServerReward, TagCount
+from fairl_steps.core.specs import Spec, TrainSpec
+from fairl_steps.lib.data.chat import Chat
+from fairl_steps.lib.data.values import Row
+from fairl_steps.lib.models.loading import has_score_head, load_chat, load_config
+from fairl_steps.lib.rewards.base import Completion
+from fairl_steps.lib.rewards.combined import SCORERS
+from fairl_steps.lib.rewards.graders import grader_for, reference_answer
+from fairl_steps.train.stage_data import StageData
 
 # Answers that are no plain numbers take some milliseconds each, so only this many different ones are tried.
 ANSWERS_TRIED = 5000

@@ -10,13 +10,13 @@ from peft import get_peft_model
 from pydantic import TypeAdapter, ValidationError
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from fairl_steps.data.tokenized import StageData
-from fairl_steps.errors import UserError, brief, suggest
-from fairl_steps.models.adapters import embedding_names, lora_config
-from fairl_steps.models.forward import obstacle
-from fairl_steps.models.loading import context_length, has_score_head, load_config
-from fairl_steps.settings.specs import TrainSpec
+from fairl_steps.core.errors import UserError, brief, suggest
+from fairl_steps.core.specs import TrainSpec
+from fairl_steps.lib.models.adapters import embedding_names, lora_config
+from fairl_steps.lib.models.loading import context_length, has_score_head, load_config
+from fairl_steps.lib.prefix.forward import why_cannot_share_prefixes
 from fairl_steps.train.arguments import trl_arguments
+from fairl_steps.train.stage_data import StageData
 
 # Of GRPO's own arguments, only those of the rollout reach PPO.
 PPO_ARGUMENTS = (
@@ -104,7 +104,9 @@ def check_parallelism(spec: TrainSpec, model: Any) -> None:
     router_loss = hasattr(config, "output_router_logits") and spec.settings.trainer.get("router_aux_loss_coef") != 0
     if resources.context_parallel > 1 and "neftune_noise_alpha" in spec.settings.trainer:
         raise UserError("`context_parallel` needs the shared-prefix forward, which NEFTune cannot use.")
-    if resources.context_parallel > 1 and (reason := obstacle(config, spec.settings.share_prefixes, router_loss)):
+    if resources.context_parallel > 1 and (
+        reason := why_cannot_share_prefixes(config, spec.settings.share_prefixes, router_loss)
+    ):
         raise UserError(f"`context_parallel` needs the shared-prefix forward, but {reason}.")
     if resources.tensor_parallel > 1 and not getattr(config, "base_model_tp_plan", None):
         raise UserError(f"Transformers has no plan for tensor parallelism in {config.model_type}. Use zero3 instead.")

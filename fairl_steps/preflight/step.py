@@ -9,24 +9,24 @@ from typing import Any
 
 from requests.utils import get_netrc_auth
 
-from fairl_steps.data.held_out import held_out_sequences
-from fairl_steps.data.questions import encode_question, load_questions
-from fairl_steps.data.stored import ORIGIN, own_columns, task_rows
-from fairl_steps.data.tokenized import load_stage_data
-from fairl_steps.data.values import describe
-from fairl_steps.errors import UserError
-from fairl_steps.files import write_json
-from fairl_steps.models.loading import context_length, has_score_head, load_chat, load_config
-from fairl_steps.models.responding import prompted_rows
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import write_json
+from fairl_steps.core.progress import say
+from fairl_steps.core.runtime.packages import missing_packages
+from fairl_steps.core.settings.methods import Rl
+from fairl_steps.core.settings.services import expand
+from fairl_steps.core.settings.tasks import Generative, Loss, MultipleChoice, RewardTask
+from fairl_steps.core.specs import EndpointRef, ModelRef, PreflightSpec, ScoreSpec, Spec, TaskSpec, TrainSpec
+from fairl_steps.evaluate.held_out import held_out_sequences
+from fairl_steps.evaluate.questions import encode_question, load_questions
+from fairl_steps.infer.responding import prompted_rows
+from fairl_steps.lib.data.stored import ORIGIN, own_columns, task_rows
+from fairl_steps.lib.data.values import describe
+from fairl_steps.lib.models.loading import context_length, has_score_head, load_chat, load_config
 from fairl_steps.preflight import stages
 from fairl_steps.preflight.rewards import check_answers, check_rewards, check_rl
-from fairl_steps.progress import say
-from fairl_steps.settings.methods import Rl
-from fairl_steps.settings.packages import missing_packages
-from fairl_steps.settings.services import expand
-from fairl_steps.settings.specs import EndpointRef, ModelRef, PreflightSpec, ScoreSpec, Spec, TaskSpec, TrainSpec
-from fairl_steps.settings.tasks import Generative, Loss, MultipleChoice, RewardTask
 from fairl_steps.train.estimates import estimate
+from fairl_steps.train.stage_data import load_stage_data
 
 ROWS_TO_COME = {"summary": "its rows are checked once the responses that make them exist", "warnings": []}
 

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
-from fairl_steps.data.messages import before_reply
-from fairl_steps.data.readers import Rows
-from fairl_steps.data.stored import ORIGIN, RAW, own_columns, task_rows
-from fairl_steps.data.values import Dropped, Row, Tally
-from fairl_steps.settings.sources import Responses
-from fairl_steps.settings.specs import PrepareSpec
+from fairl_steps.core.settings.sources import Responses
+from fairl_steps.core.specs import PrepareSpec
+from fairl_steps.lib.data.messages import before_reply
+from fairl_steps.lib.data.readers import Rows
+from fairl_steps.lib.data.stored import ORIGIN, RAW, own_columns, task_rows
+from fairl_steps.lib.data.values import Dropped, Row, RowCounts
 
 # What a prompt's own row taught. The responses take its place.
 REPLACED = ("completion", "chosen", "rejected", "messages", "text", "label")
@@ -60,7 +60,7 @@ def _pooled(spec: PrepareSpec) -> Iterator[tuple[Row, list[Row]]]:
             yield row, [json.loads(line) for file in files for line in islice(file, source.inference.samples)]
 
 
-def response_rows(spec: PrepareSpec, settings: Responses, tally: Tally) -> Rows:
+def response_rows(spec: PrepareSpec, settings: Responses, tally: RowCounts) -> Rows:
     for row, responses in _pooled(spec):
         asked = before_reply(row["messages"]) if row.get("messages") else row.get("prompt") or row["text"]
         kept = {name: value for name, value in own_columns(row).items() if name not in REPLACED} | {"prompt": asked}

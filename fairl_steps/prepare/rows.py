@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from fairl_steps.data.messages import as_turns
-from fairl_steps.data.readers import read_rows
-from fairl_steps.data.roles import ROLES, Converter
-from fairl_steps.data.stored import INDEX, ORIGIN, Columns, Writer
-from fairl_steps.data.text_files import NOT_TEXT
-from fairl_steps.data.values import MAX_ROW_BYTES, Dropped, Row, Tally, check_nesting, too_large
-from fairl_steps.errors import UserError, suggest
+from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.progress import say
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.core.specs import PrepareSpec
+from fairl_steps.lib.data.messages import as_turns
+from fairl_steps.lib.data.readers import read_rows
+from fairl_steps.lib.data.roles import ROLES, Converter
+from fairl_steps.lib.data.stored import INDEX, ORIGIN, Columns, Writer
+from fairl_steps.lib.data.text_files import NOT_TEXT
+from fairl_steps.lib.data.values import MAX_ROW_BYTES, Dropped, Row, RowCounts, check_nesting, too_large
 from fairl_steps.prepare.responses import response_rows, roles_of
-from fairl_steps.progress import say
-from fairl_steps.settings.sources import Data
-from fairl_steps.settings.specs import PrepareSpec
 
 
 def _digest(value: Any, seed: int = 0) -> int:
@@ -64,7 +64,7 @@ def held_out(prompts: np.ndarray, groups: np.ndarray | None, wanted: int) -> np.
 
 
 def prepare_rows(spec: PrepareSpec, settings: Data) -> dict[str, Any]:
-    made, tally, columns = settings.responses, Tally(), Columns()
+    made, tally, columns = settings.responses, RowCounts(), Columns()
     convert = Converter(settings.model_copy(update={"columns": roles_of(made)}) if made else settings)
     respell = convert.respell
     rows = response_rows(spec, made, tally) if made else read_rows(spec.source, settings, set(respell.expected), tally)

@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from fairl_steps.data.harness import load_tasks
-from fairl_steps.data.values import Tally, describe
-from fairl_steps.errors import UserError
-from fairl_steps.files import hash_file, write_json
-from fairl_steps.prepare.questions import prepare_questions
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import hash_file, write_json
+from fairl_steps.core.progress import say
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.core.settings.tasks import LmEval
+from fairl_steps.core.specs import PrepareSpec
+from fairl_steps.evaluate.harness_tasks import load_tasks
+from fairl_steps.evaluate.question_files import prepare_questions
+from fairl_steps.lib.data.values import RowCounts, describe
 from fairl_steps.prepare.rows import prepare_rows
-from fairl_steps.progress import say
-from fairl_steps.settings.sources import Data
-from fairl_steps.settings.specs import PrepareSpec
-from fairl_steps.settings.tasks import LmEval
 
 
 def run(spec: PrepareSpec) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def run(spec: PrepareSpec) -> dict[str, Any]:
             report = prepare_rows(spec, spec.settings)
         elif isinstance(spec.settings, LmEval):
             count = sum(len(task.eval_docs) for task in load_tasks(spec.settings)[1].values())
-            report = {"shape": "an lm-eval task", **Tally(count).report()}
+            report = {"shape": "an lm-eval task", **RowCounts(count).report()}
         else:
             report = prepare_questions(spec.source, spec.settings, spec.output)
     except UserError as error:

@@ -10,12 +10,12 @@ from statistics import fmean
 from string import ascii_uppercase
 from typing import Any
 
-from fairl_steps.data.messages import as_turns, before_reply
-from fairl_steps.data.stored import is_first_sample
-from fairl_steps.files import read_jsonl
-from fairl_steps.report.findings import Findings
+from fairl_steps.core.files import read_jsonl
+from fairl_steps.core.specs import ReportSpec
+from fairl_steps.lib.data.messages import as_turns, before_reply
+from fairl_steps.lib.data.stored import is_first_sample
+from fairl_steps.lib.scores.findings import Findings
 from fairl_steps.report.tables import linked
-from fairl_steps.settings.specs import ReportSpec
 
 POINTS = 300
 LONGEST_TEXT = 2000
@@ -35,11 +35,11 @@ def curves(spec: ReportSpec) -> dict[str, dict[str, Any]]:
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, artifact in linked(spec, "stages").items():
         series = defaultdict(list)
-        for book in ("metrics", "validation"):
-            file = spec.store / artifact / f"{book}.jsonl"
+        for log in ("metrics", "validation"):
+            file = spec.store / artifact / f"{log}.jsonl"
             for line in read_jsonl(file) if file.exists() else []:
                 for metric, value in line.items():
-                    is_own = metric.startswith("eval_") == (book == "validation")
+                    is_own = metric.startswith("eval_") == (log == "validation")
                     if is_own and metric not in ("step", "epoch") and math.isfinite(value):
                         series[metric].append((line["step"], value))
         groups[spec.notes[name].sweep or name][name] = {metric: _thinned(points) for metric, points in series.items()}

@@ -8,14 +8,16 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from fairl_steps import __version__
-from fairl_steps.data.spreadsheet import write_csv
-from fairl_steps.files import read_json, write_json
-from fairl_steps.jobs.store import Manifest, Store
-from fairl_steps.progress import duration
-from fairl_steps.report import contents, dag, tables, wording
-from fairl_steps.report.findings import Findings
+from fairl_steps.core.files import read_json, write_json
+from fairl_steps.core.progress import duration
+from fairl_steps.core.specs import ReportSpec
+from fairl_steps.core.store.artifacts import Manifest, Store
+from fairl_steps.lib import dag
+from fairl_steps.lib.data.spreadsheet import write_csv
+from fairl_steps.lib.scores import wording
+from fairl_steps.lib.scores.findings import Findings
+from fairl_steps.report import contents, tables
 from fairl_steps.report.summary import overlap_warning
-from fairl_steps.settings.specs import ReportSpec
 
 PAGE = Path(__file__).with_name("page")
 

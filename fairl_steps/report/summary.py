@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fairl_steps.files import read_json
-from fairl_steps.report.wording import Finding, difference, interval, score, table
+from fairl_steps.core.files import read_json
+from fairl_steps.lib.scores.wording import Finding, difference, interval, score, table
 
 
 def overlap_warning(task: str, folder: Path) -> str | None:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fairl_steps.settings.methods import Rl
+from fairl_steps.core.settings.methods import Rl
 
 
 @dataclass
 class Moments:
-    """The mean and spread of all the values seen so far."""
+    """The mean and std of all the values seen so far."""
 
     count: float = 0.0
     mean: float = 0.0
@@ -21,13 +21,13 @@ class Moments:
         self.count, self.mean = total, self.mean + shift * len(values) / total
 
     @property
-    def spread(self) -> float:
+    def std(self) -> float:
         """Never so small that dividing by it would blow up rounding error."""
-        spread = (self.squares / self.count) ** 0.5 if self.count else 0.0
-        return spread if spread > 1e-6 * max(1.0, abs(self.mean)) else 1.0
+        std = (self.squares / self.count) ** 0.5 if self.count else 0.0
+        return std if std > 1e-6 * max(1.0, abs(self.mean)) else 1.0
 
     def standardized(self, values: np.ndarray) -> np.ndarray:
-        return (values - self.mean) / self.spread
+        return (values - self.mean) / self.std
 
 
 def standardized(values: np.ndarray) -> np.ndarray:
@@ -62,8 +62,8 @@ def group_advantages(rewards: np.ndarray, scale: str) -> np.ndarray:
 
 def gae(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np.ndarray:
     """Generalised advantage estimation over one completion, which ends after its last token."""
-    surprises = rewards + gamma * np.append(values[1:], 0.0) - values
+    td_errors = rewards + gamma * np.append(values[1:], 0.0) - values
     advantages, following = np.zeros(len(rewards)), 0.0
     for t in reversed(range(len(rewards))):
-        advantages[t] = following = surprises[t] + gamma * lam * following
+        advantages[t] = following = td_errors[t] + gamma * lam * following
     return advantages

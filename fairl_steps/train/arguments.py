@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fairl_steps.settings.specs import TrainSpec
+from fairl_steps.core.specs import TrainSpec
 from fairl_steps.train.schedules import learning_rate_arguments
 
 SAME_NAME = ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm")

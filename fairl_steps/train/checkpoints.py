@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fairl_steps.errors import UserError
-from fairl_steps.files import files_under, flush_to_disk, read_json_or, write_json
-from fairl_steps.models import hardware
-from fairl_steps.progress import warn
-from fairl_steps.settings.training import Stage
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import files_under, flush_to_disk, read_json_or, write_json
+from fairl_steps.core.progress import warn
+from fairl_steps.core.settings.training import Stage
+from fairl_steps.lib.models import hardware
 
 INDEX = "checkpoint.json"
 FORMAT = 1
@@ -84,9 +84,9 @@ class Checkpoints:
         """Keep the last checkpoints up to `step`, and return their indices. Any later one is damaged."""
         usable = [path for path in self._all() if int(path.name.rpartition("-")[2]) <= step][-keep:]
         for path in set(self._all()) - set(usable):
-            shutil.rmtree(doomed := path.with_name(".discarded"), ignore_errors=True)
-            path.rename(doomed)
-            shutil.rmtree(doomed)
+            shutil.rmtree(discarded := path.with_name(".discarded"), ignore_errors=True)
+            path.rename(discarded)
+            shutil.rmtree(discarded)
         return [read_json_or(path / INDEX, {}) for path in usable]
 
 

@@ -7,8 +7,8 @@ from peft import get_peft_model
 from torch import Tensor, nn
 from trl.trainer.utils import disable_dropout_in_model
 
-from fairl_steps.models.adapters import lora_config
-from fairl_steps.models.forward import hidden_at, obstacle, share_prefixes
+from fairl_steps.lib.models.adapters import lora_config
+from fairl_steps.lib.prefix.forward import hidden_at, share_prefixes, why_cannot_share_prefixes
 from fairl_steps.train.setup import Setup
 
 
@@ -24,8 +24,8 @@ class Critic(nn.Module):
             lora = stage.lora.model_copy(update={"modules_to_save": []})
             get_peft_model(scorer, lora_config(lora, scorer, None))  # Adds the adapter to `scorer` itself.
             scorer.score.requires_grad_(True)
-            setup.widen(scorer)
-        share_prefixes(scorer, obstacle(scorer.config, stage.share_prefixes))
+            setup.upcast_trainable_weights(scorer)
+        share_prefixes(scorer, why_cannot_share_prefixes(scorer.config, stage.share_prefixes))
         disable_dropout_in_model(scorer)
         self.backbone, self.head = scorer.base_model, scorer.score
 

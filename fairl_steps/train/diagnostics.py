@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from fairl_steps.models import hardware
-from fairl_steps.progress import say, warn
-from fairl_steps.settings.training import Stage
+from fairl_steps.core.progress import say, warn
+from fairl_steps.core.settings.training import Stage
+from fairl_steps.lib.models import hardware
 
 TRACE, SNAPSHOT = "trace.json", "memory.pickle"
 

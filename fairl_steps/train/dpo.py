@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from trl import DPOConfig, DPOTrainer
 
-from fairl_steps.data.examples import Example, preference
-from fairl_steps.files import hash_value
-from fairl_steps.models import hardware
-from fairl_steps.models.forward import batch_of, serve_log_probs
-from fairl_steps.models.head import OUTPUTS
-from fairl_steps.train.loop import Loop
+from fairl_steps.core.files import hash_value
+from fairl_steps.lib.data.examples import Example, preference
+from fairl_steps.lib.models import hardware
+from fairl_steps.lib.models.head import OUTPUTS
+from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_log_probs
+from fairl_steps.train.loop import StageTrainer
+from fairl_steps.train.micro_batches import MicroBatch
 from fairl_steps.train.setup import Setup
-from fairl_steps.train.steps import Part
 
 
-class Dpo(Loop, DPOTrainer):
+class DpoTrainer(StageTrainer, DPOTrainer):
     config_class = DPOConfig
     encode = preference
     # The reference's log-probabilities of chosen and rejected, by a hash of the pair.
@@ -30,15 +30,15 @@ class Dpo(Loop, DPOTrainer):
         return ["chosen", "rejected"]
 
     @classmethod
-    def create(cls, setup: Setup) -> Loop:
+    def create(cls, setup: Setup) -> StageTrainer:
         args = setup.arguments()
         # With an adapter TRL needs no second model. Otherwise it is given ours, or it would load one by name.
         reference = setup.reference()
-        trainer: Dpo = setup.build(args, ref_model=reference)
+        trainer: DpoTrainer = setup.build(args, ref_model=reference)
         outputs = tuple(name for name in OUTPUTS if name != "log_sum_sq_probs" or trainer.use_weighting)
-        serve_log_probs(setup.model, outputs=outputs)
+        patch_forward_for_log_probs(setup.model, outputs=outputs)
         if reference:
-            setup.serve_reference(reference)
+            setup.patch_reference(reference)
         # Set only now, or TRL would go through the whole dataset before the first step.
         trainer.precompute_ref_logps, trainer.known = True, {}
         return trainer
@@ -61,7 +61,7 @@ class Dpo(Loop, DPOTrainer):
         side = {"mean_token_accuracy": 0, "logits/chosen": 0, "logits/rejected": 1}.get(name)
         return super().metric_size(name, example) if side is None else sum(example.sequences[side].trained)
 
-    def parts(self, examples: list[Example], *others: Any, **values: Any) -> list[Part]:
+    def micro_batches(self, examples: list[Example], *others: Any, **values: Any) -> list[MicroBatch]:
         """The reference goes first, while no activations are held, and sees no pair twice."""
         names = [hash_value([sequence.ids for sequence in example.sequences])[:20] for example in examples]
         found = self._reference({n: e for n, e in zip(names, examples, strict=True) if n not in self.known})
@@ -69,7 +69,7 @@ class Dpo(Loop, DPOTrainer):
             example.extra["reference"] = found.get(name) or self.known[name]
         if self.setup.steps > self.setup.steps_per_epoch or not torch.is_grad_enabled():  # They will come again.
             self.known |= found
-        return super().parts(examples, *others, **values)
+        return super().micro_batches(examples, *others, **values)
 
     def _reference(self, pairs: dict[str, Example]) -> dict[str, list[float]]:
         if not pairs:
@@ -77,7 +77,7 @@ class Dpo(Loop, DPOTrainer):
         names, examples = list(pairs), list(pairs.values())
         mine: dict[str, list[float]] = {}
         with self.running_reference() as reference:
-            for indices in self.deal(examples, self.setup.stage.fixed_micro_batch):
+            for indices in self.micro_batches_for_rank(examples, self.setup.stage.fixed_micro_batch):
                 batch = self._prepare_input(self.collate([examples[n] for n in indices or [0]]))
                 sides = torch.stack(self.compute_ref_log_probs(reference, batch), 1)
                 mine |= {names[n]: values for n, values in zip(indices, sides.tolist(), strict=False)}

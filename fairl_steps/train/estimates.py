@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fairl_steps.settings.methods import Rl
-from fairl_steps.settings.specs import TrainSpec
+from fairl_steps.core.settings.methods import Rl
+from fairl_steps.core.specs import TrainSpec
 
 # The CUDA context, the output head's chunks and the allocator's slack.
 OVERHEAD = 2 * 2**30

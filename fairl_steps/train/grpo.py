@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fairl_steps.data.examples import Example
-from fairl_steps.models.forward import padded
+from fairl_steps.lib.data.examples import Example
+from fairl_steps.lib.prefix.forward import padded
 from fairl_steps.train.advantages import group_advantages
-from fairl_steps.train.rl import Rl
+from fairl_steps.train.rl import RlTrainer
 
 MEANS_OVER_TOKENS = ("dapo", "cispo", "vespo")
 PER_TOKEN_INPUTS = {
@@ -18,20 +18,22 @@ PER_TOKEN_INPUTS = {
 }
 
 
-class Grpo(Rl):
+class GrpoTrainer(RlTrainer):
     @staticmethod
     def options(stage: Any) -> dict[str, Any]:
         level = "sequence" if stage.method == "gspo" or stage.loss_type == "luspo" else "token"
-        return Rl.options(stage) | {"loss_type": stage.loss_type, "importance_sampling_level": level}
+        return RlTrainer.options(stage) | {"loss_type": stage.loss_type, "importance_sampling_level": level}
 
-    def assess(self, rollout: list[Example], rewards: np.ndarray) -> None:
+    def compute_advantages(self, rollout: list[Example], rewards: np.ndarray) -> None:
         stage = self.setup.stage
         advantages = group_advantages(rewards.reshape(-1, stage.group_size), stage.scale_rewards)
         for example, advantage in zip(rollout, advantages.ravel().tolist(), strict=True):
             example.extra["advantage"] = advantage
         # With one step for each rollout, the policy that is trained is the one that sampled.
         if stage.minibatches * stage.rollout_epochs > 1:
-            self.annotate(rollout, lambda batch: {"old": self.model_wrapped(**batch, fused_lm_head=True).log_probs})
+            self.add_token_values(
+                rollout, lambda batch: {"old": self.model_wrapped(**batch, fused_lm_head=True).log_probs}
+            )
 
     def has_gradient(self, completion: Example) -> bool:
         others = self.beta or self.setup.stage.fixed_micro_batch or self.aux_loss_enabled

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from trl import KTOConfig, KTOTrainer
 
-from fairl_steps.data.chat import Chat, Sequence
-from fairl_steps.data.examples import Encoding, Example, fitted, lacks
-from fairl_steps.data.messages import before_reply, says_nothing
-from fairl_steps.data.values import Dropped, Row
-from fairl_steps.errors import UserError, brief
-from fairl_steps.models.forward import batch_of, serve_log_probs
-from fairl_steps.settings.sources import Data
-from fairl_steps.train.loop import Loop
+from fairl_steps.core.errors import UserError, brief
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.lib.data.chat import Chat, Sequence
+from fairl_steps.lib.data.examples import Encoding, Example, fitted, lacks
+from fairl_steps.lib.data.messages import before_reply, says_nothing
+from fairl_steps.lib.data.values import Dropped, Row
+from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_log_probs
+from fairl_steps.train.loop import StageTrainer
 from fairl_steps.train.setup import Setup
 
 LABELS = dict.fromkeys(["true", "good", "yes", "1", "1.0"], True) | dict.fromkeys(
@@ -42,7 +42,7 @@ def labelled(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Examp
     return [Example(fitted(sequences, chat, encoding), {"label": label})]
 
 
-class Kto(Loop, KTOTrainer):
+class KtoTrainer(StageTrainer, KTOTrainer):
     config_class = KTOConfig
     encode = labelled
 
@@ -57,12 +57,12 @@ class Kto(Loop, KTOTrainer):
         return ["good" if example.extra["label"] else "bad"]
 
     @classmethod
-    def create(cls, setup: Setup) -> Loop:
+    def create(cls, setup: Setup) -> StageTrainer:
         args, reference = setup.arguments(), setup.reference()
-        trainer: Kto = setup.build(args, ref_model=reference)
-        serve_log_probs(setup.model, outputs=("log_probs", "entropy", "mean_logits"))
+        trainer: KtoTrainer = setup.build(args, ref_model=reference)
+        patch_forward_for_log_probs(setup.model, outputs=("log_probs", "entropy", "mean_logits"))
         if reference:
-            setup.serve_reference(reference)
+            setup.patch_reference(reference)
         trainer.precompute_ref_logps = True  # `method_loss` runs the reference first, while no activations are held.
         return trainer
 

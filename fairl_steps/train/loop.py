@@ -10,15 +10,15 @@ from typing import Any
 
 from transformers import PrinterCallback, Trainer
 
-from fairl_steps.errors import Failure, Interrupted, OutOfTime, UserError
-from fairl_steps.files import link_tree, read_json_or, write_json
-from fairl_steps.models import hardware
-from fairl_steps.progress import Progress, say
+from fairl_steps.core.errors import Failure, Interrupted, OutOfTime, UserError
+from fairl_steps.core.files import link_tree, read_json_or, write_json
+from fairl_steps.core.progress import Progress, say
+from fairl_steps.lib.models import hardware
 from fairl_steps.train.checkpoints import Checkpoints, Clock, all_ranks_write
 from fairl_steps.train.diagnostics import Diagnostics
-from fairl_steps.train.journal import Averages, Journal
-from fairl_steps.train.state import State
+from fairl_steps.train.metrics_log import Averages, MetricsLog
 from fairl_steps.train.trackers import Trackers
+from fairl_steps.train.trainer_state import CheckpointingTrainer
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Position:
     since_best: int = 0
 
 
-class Loop(State):
+class StageTrainer(CheckpointingTrainer):
     # The validation metric that early stopping follows, and +1 if more of it is better.
     goal = ("loss", -1)
     validates_at_start = True
@@ -42,10 +42,10 @@ class Loop(State):
         """Train, or go on training, and write the weights into the output. Returns facts for the manifest."""
         setup, work = self.setup, self.setup.spec.work
         self.remove_callback(PrinterCallback)
-        self.checkpoints, self.journal = Checkpoints(work, self.checkpoint_layout), Journal(work)
+        self.checkpoints, self.metrics_log = Checkpoints(work, self.checkpoint_layout), MetricsLog(work)
         folder, index = self.checkpoints.latest() or (None, {"step": 0, "position": {}})
         self.position, self.saved_step = Position(**index["position"]), index["step"]
-        self.journal.rewind(index["step"], self.position.validated)
+        self.metrics_log.rewind(index["step"], self.position.validated)
         if folder:
             say(f"resuming from step {index['step']}")
         self.progress = Progress("step", setup.steps, index["step"])
@@ -132,7 +132,7 @@ class Loop(State):
         if step % setup.stage.logging_steps == 0 or step == setup.steps or self._is_validation_step(step):
             self.state.epoch = step / setup.steps_per_epoch
             line = window.means() | {"learning_rate": learning_rate, "epoch": self.state.epoch}
-            self.journal.add("metrics", [{"step": step} | line])
+            self.metrics_log.add("metrics", [{"step": step} | line])
             self._track(step, line)
             self.position.unlogged = {}
         self.progress.update(
@@ -151,7 +151,7 @@ class Loop(State):
         measured = self.validate()
         position.validated = step
         metrics = {f"eval_{name}": value for name, value in measured.items()}
-        self.journal.add("validation", [{"step": step} | metrics])
+        self.metrics_log.add("validation", [{"step": step} | metrics])
         self._track(step, metrics)
         shown = [
             f"{name} {measured[name]:.4g}"
@@ -214,7 +214,7 @@ class Loop(State):
         if hardware.rank() == 0:
             for step in snapshots:
                 link_tree(self._snapshot(step), output / "snapshots" / f"step-{step}")
-            self.journal.publish(output)
+            self.metrics_log.publish(output)
             self.diagnostics.publish(output)
         return {
             "steps": best_step or self.state.global_step,

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairl_steps.data.examples import Example
-from fairl_steps.models.forward import batch_of, replace_forward
+from fairl_steps.lib.data.examples import Example
+from fairl_steps.lib.prefix.forward import batch_of, replace_forward
 from fairl_steps.train.advantages import gae, standardized
 from fairl_steps.train.critic import Critic
-from fairl_steps.train.loop import Loop
-from fairl_steps.train.rl import Rl
+from fairl_steps.train.loop import StageTrainer
+from fairl_steps.train.rl import RlTrainer
 from fairl_steps.train.setup import Setup
 
 
@@ -33,9 +33,9 @@ def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float | None)
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2).mean()
 
 
-class Ppo(Rl):
+class PpoTrainer(RlTrainer):
     @classmethod
-    def create(cls, setup: Setup) -> Loop:
+    def create(cls, setup: Setup) -> StageTrainer:
         trainer, policy = super().create(setup), setup.model
         if setup.stage.critic != "none":
             # As a part of the policy it is wrapped, sharded, stepped and checkpointed with it, under any strategy.
@@ -76,16 +76,16 @@ class Ppo(Rl):
         output = self.model_wrapped(**batch, fused_lm_head=True, with_values=self.has_critic)
         return {"old": output["log_probs"]} | ({"old_values": output["values"]} if self.has_critic else {})
 
-    def assess(self, rollout: list[Example], rewards: np.ndarray) -> None:
+    def compute_advantages(self, rollout: list[Example], rewards: np.ndarray) -> None:
         stage, scale = self.setup.stage, self.moments["returns"]
-        self.annotate(rollout, self._measure)
+        self.add_token_values(rollout, self._measure)
         advantages, returns = [], []
         for example, reward in zip(rollout, rewards, strict=True):
             old = np.array(example.extra["old"])
             per_token = -stage.beta * (old - example.extra.get("reference", old))
             per_token[-1] += reward
             # Without `normalize_values` the scale never sees a value, and stays the identity.
-            values = np.array(example.extra["old_values"]) * scale.spread + scale.mean if self.has_critic else 0 * old
+            values = np.array(example.extra["old_values"]) * scale.std + scale.mean if self.has_critic else 0 * old
             advantages.append(gae(per_token, values, stage.gamma, stage.gae_lambda if self.has_critic else 1.0))
             returns.append(advantages[-1] + values)
         bounds = list(accumulate(map(len, advantages)))[:-1]

@@ -4,13 +4,13 @@ from typing import Any
 
 from trl import RewardConfig, RewardTrainer
 
-from fairl_steps.data.examples import Example, comparison
-from fairl_steps.models.forward import batch_of, serve_scores
-from fairl_steps.train.loop import Loop
+from fairl_steps.lib.data.examples import Example, comparison
+from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_scores
+from fairl_steps.train.loop import StageTrainer
 from fairl_steps.train.setup import Setup
 
 
-class RewardModel(Loop, RewardTrainer):
+class RewardModelTrainer(StageTrainer, RewardTrainer):
     config_class = RewardConfig
     encode = comparison
     validates_at_start = False  # A new head scores everything 0.
@@ -24,11 +24,11 @@ class RewardModel(Loop, RewardTrainer):
         return ["chosen", "rejected"]
 
     @classmethod
-    def create(cls, setup: Setup) -> Loop:
-        trainer: RewardModel = setup.build(setup.arguments())
+    def create(cls, setup: Setup) -> StageTrainer:
+        trainer: RewardModelTrainer = setup.build(setup.arguments())
         if setup.stage.freeze_embeddings:
             setup.model.get_input_embeddings().requires_grad_(False)
-        serve_scores(setup.model)
+        patch_forward_for_scores(setup.model)
         return trainer
 
     def collate(self, examples: list[Example]) -> dict[str, Any]:

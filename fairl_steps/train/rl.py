@@ -11,26 +11,26 @@ from torch import Tensor
 from trl import GRPOConfig, GRPOTrainer
 from trl.models.utils import prepare_deepspeed
 
-from fairl_steps.data.examples import Example, prompt
-from fairl_steps.models import hardware
-from fairl_steps.models.forward import batch_of, serve_log_probs
-from fairl_steps.models.offload import on_device
-from fairl_steps.progress import warn
-from fairl_steps.rewards.base import Completion
+from fairl_steps.core.progress import warn
+from fairl_steps.lib.data.examples import Example, prompt
+from fairl_steps.lib.models import hardware
+from fairl_steps.lib.models.offload import on_device
+from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_log_probs
+from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.train.advantages import Moments, is_flat, shaped
-from fairl_steps.train.loop import Loop
+from fairl_steps.train.loop import StageTrainer
+from fairl_steps.train.micro_batches import MicroBatch
 from fairl_steps.train.rollouts import Rollouts, describe
 from fairl_steps.train.schedules import full_batch
 from fairl_steps.train.setup import Setup
-from fairl_steps.train.steps import Part
 
 TRAINING, VALIDATION = 0, 1
 SILENT_ROLLOUTS = 3
 VLLM_SEQUENCES = 256
 
 
-class Rl(Loop, GRPOTrainer):
-    """A method gives `assess`, which adds to each completion whatever its loss will need."""
+class RlTrainer(StageTrainer, GRPOTrainer):
+    """A method gives `compute_advantages`, which adds to each completion whatever its loss will need."""
 
     config_class = GRPOConfig
     encode = prompt
@@ -58,15 +58,15 @@ class Rl(Loop, GRPOTrainer):
         }
 
     @classmethod
-    def create(cls, setup: Setup) -> Loop:
+    def create(cls, setup: Setup) -> StageTrainer:
         rollouts = Rollouts(setup)
         args = setup.arguments(**rollouts.vllm_arguments(setup.running))
-        trainer: Rl = setup.build(args, reward_funcs=rollouts.rewards)
+        trainer: RlTrainer = setup.build(args, reward_funcs=rollouts.rewards)
         # Set only now, or TRL would load a reference by name.
         trainer.beta = setup.stage.beta
-        serve_log_probs(setup.model, setup.stage.temperature, ("log_probs", "entropy"))
+        patch_forward_for_log_probs(setup.model, setup.stage.temperature, ("log_probs", "entropy"))
         if setup.stage.beta and (reference := setup.reference()):
-            setup.serve_reference(reference, setup.stage.temperature)
+            setup.patch_reference(reference, setup.stage.temperature)
             sharded = setup.layout.strategy == "zero3"
             trainer.ref_model = (
                 prepare_deepspeed(reference, trainer.accelerator) if sharded else reference.to(args.device)
@@ -75,7 +75,7 @@ class Rl(Loop, GRPOTrainer):
         trainer.moments = {"rewards": Moments(), "returns": Moments()}
         return trainer
 
-    def assess(self, rollout: list[Example], rewards: np.ndarray) -> None:
+    def compute_advantages(self, rollout: list[Example], rewards: np.ndarray) -> None:
         raise NotImplementedError
 
     def has_gradient(self, completion: Example) -> bool:
@@ -94,7 +94,7 @@ class Rl(Loop, GRPOTrainer):
         self.rollout_number, self.rollouts_without_signal, self.rollout_metrics = state["counts"]
         self.moments = {name: Moments(*values) for name, values in state["moments"].items()}
 
-    def step_parts(self, step: int) -> list[Part]:
+    def step_micro_batches(self, step: int) -> list[MicroBatch]:
         setup, stage = self.setup, self.setup.stage
         number, within = divmod(step, stage.minibatches * stage.rollout_epochs)
         if number != self.rollout_number:
@@ -110,7 +110,11 @@ class Rl(Loop, GRPOTrainer):
         counted = [example for example in examples if example.extra["ended"] or not stage.mask_truncated]
         # With nothing to learn from, one completion still gives the step its metrics and its gradient of 0.
         useful = list(filter(self.has_gradient, counted)) or counted[:1]
-        parts = self.parts(useful, self.size, self.method_loss) if useful else [Part(examples[:1], 0, self.method_loss)]
+        parts = (
+            self.micro_batches(useful, self.size, self.method_loss)
+            if useful
+            else [MicroBatch(examples[:1], 0, self.method_loss)]
+        )
         if len(useful) < len(counted):
             kept = sum(map(self.size, useful)) / sum(map(self.size, counted))
             self.averages.add("loss", 0.0, (1 - kept) / setup.data_ranks)
@@ -118,7 +122,7 @@ class Rl(Loop, GRPOTrainer):
                 part.share *= kept
         if rows := setup.data.supervised:
             examples = [rows[index] for index in full_batch(len(rows), stage.batch_size, setup.spec.seed, step)]
-            extra = self.parts(
+            extra = self.micro_batches(
                 examples, lambda e: e.trained_tokens, self._supervised_loss, metric="sft_loss", factor=stage.sft_weight
             )
             return extra + parts  # These come first: the last pass, which syncs gradients, has to reach the critic too.
@@ -138,8 +142,8 @@ class Rl(Loop, GRPOTrainer):
         rewards = shaped(raw, stage, self.moments["rewards"])
         if stage.beta:
             with on_device(self.ref_model, setup.offloads_frozen):
-                self.annotate(rollout, self._reference_log_probs)
-        self.assess(rollout, rewards)
+                self.add_token_values(rollout, self._reference_log_probs)
+        self.compute_advantages(rollout, rewards)
         flat = is_flat(rewards.reshape(1, -1) if stage.method == "ppo" else rewards.reshape(-1, stage.group_size))
         self.rollout, self.rollout_number = rollout, number
         self.rollout_metrics = describe(rollout) | {"reward_std": float(raw.std()), "flat_groups": float(flat.mean())}
@@ -149,7 +153,7 @@ class Rl(Loop, GRPOTrainer):
         lines = [
             {"prompt": p, "completion": e.extra["text"], **e.extra["scores"]} for p, e in zip(asked, shown, strict=True)
         ]
-        self.journal.add("completions", [{"step": step + 1} | line for line in lines])
+        self.metrics_log.add("completions", [{"step": step + 1} | line for line in lines])
 
     def _note_signal_strength(self, flat: bool) -> None:
         all_masked = self.setup.stage.mask_truncated and self.rollout_metrics["completions/truncated"] == 1
@@ -165,11 +169,13 @@ class Rl(Loop, GRPOTrainer):
             warn(f"the rewards have given no signal in {count} rollout(s) in a row: {why}. {fix}")
 
     @torch.no_grad()
-    def annotate(self, rollout: list[Example], measure: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
+    def add_token_values(
+        self, rollout: list[Example], measure: Callable[[dict[str, Tensor]], dict[str, Tensor]]
+    ) -> None:
         """Add to each completion's `extra` the values that `measure` gives for its tokens. The ranks share the work."""
         self.model_wrapped.eval()
         mine = {}
-        for indices in self.deal(rollout):
+        for indices in self.micro_batches_for_rank(rollout):
             batch = batch_of([rollout[n].sequences[0] for n in indices or [0]], self.setup.pad, self.args.device)
             with self.accelerator.autocast():
                 measured = {name: values.float().cpu() for name, values in measure(batch).items()}

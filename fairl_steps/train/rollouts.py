@@ -8,18 +8,19 @@ from typing import Any
 
 from trl.models.utils import unwrap_model_for_generation
 
-from fairl_steps.data.chat import Sequence
-from fairl_steps.data.examples import Example
-from fairl_steps.errors import Failure
-from fairl_steps.jobs.launch import free_port
-from fairl_steps.models import hardware, vllm
-from fairl_steps.models.adapters import merged_for_now
-from fairl_steps.models.generation import Backend, BuiltIn
-from fairl_steps.models.loading import plain_folder, stop_tokens
-from fairl_steps.models.sampling import Request
-from fairl_steps.progress import say
-from fairl_steps.rewards.base import Completion
-from fairl_steps.rewards.loading import load_rewards
+from fairl_steps.core.errors import Failure
+from fairl_steps.core.progress import say
+from fairl_steps.core.runtime.launch import free_port
+from fairl_steps.lib.data.chat import Sequence
+from fairl_steps.lib.data.examples import Example
+from fairl_steps.lib.generation import vllm
+from fairl_steps.lib.generation.backends import Backend, BuiltIn
+from fairl_steps.lib.generation.next_token import Request
+from fairl_steps.lib.models import hardware
+from fairl_steps.lib.models.adapters import temporarily_merged
+from fairl_steps.lib.models.loading import plain_folder, stop_tokens
+from fairl_steps.lib.rewards.base import Completion
+from fairl_steps.lib.rewards.loading import load_rewards
 from fairl_steps.train.setup import Setup
 
 
@@ -78,7 +79,7 @@ class Rollouts:
             if setup.layout.strategy == "zero3":
                 held.enter_context(unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator))
             held.enter_context(trainer.policy_only())
-            held.enter_context(merged_for_now(setup.model))
+            held.enter_context(temporarily_merged(setup.model))
             held.enter_context(trainer.accelerator.autocast())
             yield BuiltIn(setup.model, setup.stage, self.stops, setup.budget)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fairl_steps.settings.training import Stage
+from fairl_steps.core.settings.training import Stage
 
 
 @lru_cache(maxsize=4)

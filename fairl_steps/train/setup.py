@@ -10,17 +10,22 @@ import torch.distributed as dist
 from datasets import Dataset
 from transformers import enable_full_determinism, set_seed
 
-from fairl_steps.data.tokenized import load_stage_data
-from fairl_steps.errors import Failure
-from fairl_steps.jobs.layout import Layout
-from fairl_steps.models import adapters, hardware
-from fairl_steps.models.forward import is_shared, obstacle, serve_log_probs, share_prefixes
-from fairl_steps.models.loading import grow_vocabulary, load_chat
-from fairl_steps.progress import say
-from fairl_steps.settings.specs import ModelRef, TrainSpec
+from fairl_steps.core.errors import Failure
+from fairl_steps.core.progress import say
+from fairl_steps.core.runtime.layout import Layout
+from fairl_steps.core.specs import ModelRef, TrainSpec
+from fairl_steps.lib.models import adapters, hardware
+from fairl_steps.lib.models.loading import grow_vocabulary, load_chat
+from fairl_steps.lib.prefix.forward import (
+    is_shared,
+    patch_forward_for_log_probs,
+    share_prefixes,
+    why_cannot_share_prefixes,
+)
 from fairl_steps.train import sharding
 from fairl_steps.train.arguments import deepspeed_config, trl_arguments
 from fairl_steps.train.estimates import estimate
+from fairl_steps.train.stage_data import load_stage_data
 
 
 class Setup:
@@ -99,11 +104,13 @@ class Setup:
         own |= {"model": model, "args": args, "train_dataset": placeholder, "processing_class": self.chat.tokenizer}
         trainer = self.method(peft_config=lora, **own)
         trainer.setup = self
-        self.widen(model)
+        self.upcast_trainable_weights(model)
         if stage.gradient_checkpointing is None and args.activation_checkpointing and self._activations_fit():
             say("activations fit in the GPU's memory, so they are not recomputed")
             args.activation_checkpointing = False
-        reason = obstacle(model.config, stage.share_prefixes, getattr(trainer, "aux_loss_enabled", False))
+        reason = why_cannot_share_prefixes(
+            model.config, stage.share_prefixes, getattr(trainer, "aux_loss_enabled", False)
+        )
         share_prefixes(model, "NEFTune scales its noise by the row's length" if args.neftune_noise_alpha else reason)
         self._shard(trainer.model)
         trained = sum(
@@ -115,7 +122,11 @@ class Setup:
     def _activations_fit(self) -> bool:
         """Whether they surely do. The estimate is rough, and knows nothing of experts, helpers, vLLM or sharding."""
         stage, config = self.stage, self.model.config.get_text_config()
-        others = stage.helpers() or getattr(stage, "backend", None) == "vllm" or hasattr(config, "output_router_logits")
+        others = (
+            stage.auxiliary_models()
+            or getattr(stage, "backend", None) == "vllm"
+            or hasattr(config, "output_router_logits")
+        )
         if others or self.layout.strategy != "ddp" or self.precision == "fp32" or stage.attention == "eager":
             return False
         # Rows that stay together can be longer than the budget.
@@ -124,7 +135,7 @@ class Setup:
         needed = estimate(self.spec, self.model, longest, recompute=False)["gpu_memory_gib"] * 2**30
         return all(hardware.gather(2 * needed < torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()))
 
-    def widen(self, model: Any) -> None:
+    def upcast_trainable_weights(self, model: Any) -> None:
         if self.stage.lora and not self.layout.uses_deepspeed:
             adapters.train_in_float32(model)
 
@@ -137,11 +148,11 @@ class Setup:
             sharding.shard(model, self.precision, "parameters" in self.spec.resources.offload)
         return model
 
-    def serve_reference(self, reference: Any, temperature: float = 1.0) -> None:
+    def patch_reference(self, reference: Any, temperature: float = 1.0) -> None:
         """Let the reference take the same path as the policy, so that the two agree exactly at first."""
         if is_shared(self.model):
             share_prefixes(reference, None)
-        serve_log_probs(reference, temperature)
+        patch_forward_for_log_probs(reference, temperature)
 
     def _described(self) -> str:
         facts = hardware.describe(self.layout)

@@ -4,13 +4,13 @@ from typing import Any
 
 from trl import SFTConfig, SFTTrainer
 
-from fairl_steps.data.examples import Example, demonstration
-from fairl_steps.models.forward import batch_of, serve_log_probs
-from fairl_steps.train.loop import Loop
+from fairl_steps.lib.data.examples import Example, demonstration
+from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_log_probs
+from fairl_steps.train.loop import StageTrainer
 from fairl_steps.train.setup import Setup
 
 
-class Sft(Loop, SFTTrainer):
+class SftTrainer(StageTrainer, SFTTrainer):
     config_class = SFTConfig
     encode = demonstration
 
@@ -19,9 +19,9 @@ class Sft(Loop, SFTTrainer):
         return {"loss_type": stage.loss_type}
 
     @classmethod
-    def create(cls, setup: Setup) -> Loop:
-        trainer: Sft = setup.build(setup.arguments())
-        serve_log_probs(setup.model, outputs=("log_probs", "entropy", "is_top1"))
+    def create(cls, setup: Setup) -> StageTrainer:
+        trainer: SftTrainer = setup.build(setup.arguments())
+        patch_forward_for_log_probs(setup.model, outputs=("log_probs", "entropy", "is_top1"))
         return trainer
 
     def size(self, example: Example) -> int:

@@ -6,8 +6,8 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from fairl_steps.jobs.layout import Layout
-from fairl_steps.models import hardware
+from fairl_steps.core.runtime.layout import Layout
+from fairl_steps.lib.models import hardware
 
 
 def loading_options(layout: Layout) -> dict[str, Any]:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from fairl_steps.files import write_json
-from fairl_steps.jobs.store import Store
-from fairl_steps.models import hardware
-from fairl_steps.models.forward import is_shared
-from fairl_steps.models.saving import check_weights
-from fairl_steps.settings.specs import TrainSpec
+from fairl_steps.core.files import write_json
+from fairl_steps.core.specs import TrainSpec
+from fairl_steps.core.store.artifacts import Store
+from fairl_steps.lib.models import hardware
+from fairl_steps.lib.models.saving import check_weights
+from fairl_steps.lib.prefix.forward import is_shared
 from fairl_steps.train.setup import Setup
 
 

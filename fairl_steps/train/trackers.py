@@ -4,10 +4,10 @@ import uuid
 from contextlib import ExitStack
 from typing import Any
 
-from fairl_steps.errors import Outage
-from fairl_steps.files import read_json_or, write_json
-from fairl_steps.models import hardware
-from fairl_steps.settings.specs import TrainSpec
+from fairl_steps.core.errors import Outage
+from fairl_steps.core.files import read_json_or, write_json
+from fairl_steps.core.specs import TrainSpec
+from fairl_steps.lib.models import hardware
 
 
 class Trackers:

@@ -1,4 +1,4 @@
-from fairl_steps.plan.invocation import plain_errors
+from fairl_steps.core.workflow.adapter import plain_errors
 
 is_module = not workflow.modifier.is_main_snakefile()
 

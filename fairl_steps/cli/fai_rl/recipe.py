@@ -1,0 +1,136 @@
+"""A FAI-RL recipe as it is read for translation. It knows which keys have been used, so that none is lost unsaid."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from fairl_steps.cli.fai_rl.keys import Sections
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.settings.edits import with_key
+from fairl_steps.core.settings.load import read_document
+from fairl_steps.core.settings.trainer_keys import matches
+
+Release = Literal["0.1", "0.2"]
+ONLY_IN = {
+    "0.1": "*.value_model_name *.group_size *.model_path *.mlp_api_key *.output_type",
+    "0.2": "s3.* *.s3_* reward_api.* local_reward_function.* *.early_stopping* *.eval_enabled *.eval_split_ratio "
+    "*.num_generations *.model_paths *.api_* *.base_url *.user_prompt *.messages_column *.text_column "
+    "*.response_column *.confidence_column *.checkpoint_column *.json_schema* *.lora_exclude_modules "
+    "*.resume_from_checkpoint *.ddp_find_unused_parameters *.per_device_eval_batch_size *.metric_for_best_model "
+    "*.ignore_mismatched_sizes",
+}
+VISION = "vision vision.* *.freeze_vision_tower *.image_* *.video_* *.max_image_pixels"
+# Why a key that the translation has not used has no effect.
+REASONS = {
+    "*.low_cpu_mem_usage": "weights always load that way",
+    "*.use_flash_attention": "on a GPU fairl uses the flash attention that comes with torch",
+    "*.ignore_mismatched_sizes": "weights that do not fit the model would be random, so they are refused",
+    "*.bnb_4bit_*": "QLoRA is always NF4 with double quantisation, computed in the stage's precision",
+    "*.lora_bias": "biases are not trained",
+    "*.remove_unused_columns *.dataset_columns": "every column is kept, and reaches templates and rewards",
+    "*.dataset_num_proc *.dataloader_num_workers *.dataloader_pin_memory": "rows are tokenised once, before training",
+    "*.dataloader_drop_last": "no row is dropped, so an epoch's last batch may be short",
+    "*.per_device_eval_batch_size": "passes are cut to a number of tokens",
+    "*.save_only_model *.resume_from_checkpoint": "a stage resumes by itself, from whole checkpoints of its own",
+    "*.prediction_loss_only": "validation reports all of a method's metrics",
+    "*.ddp_find_unused_parameters": "it is turned on for the models that need it",
+    "*.metric_for_best_model": "early stopping follows the validation loss",
+    "*.max_prompt_length": "only `max_length` limits a row here",
+    "*.eval_steps *.eval_split_ratio *.early_stopping_*": "no rows are held out, or early stopping is off",
+    "*.verify_ssl": "certificates are always checked. Name your own authority in REQUESTS_CA_BUNDLE",
+    "*.delete_local_after_upload": "nothing is deleted unasked. `fairl gc` frees room",
+    "*uploader": "uploads go through s3fs",
+    "*.choice_labels": "choices are lettered from A, and any letter up to J is read as an answer",
+    "*.prompt_template": "FAI-RL never used it either",
+    "*.json_schema_from_column *.json_schema_infer_enums": "no schema is inferred. Give `json_schema`",
+    "*.temperature *.top_p": "decoding is greedy",
+    "*split *subset": "a file has no splits or subsets",
+    "*.model *.model_path": "`model_paths` comes first",
+    "*.lora_*": "`use_lora` is off",
+}
+
+
+def _leaves(values: Any, above: str = "") -> Iterator[tuple[str, Any]]:
+    if above.count(".") == 0 and isinstance(values, dict):
+        for name, value in values.items():
+            yield from _leaves(value, f"{above}.{name}" if above else str(name))
+    elif above == "data.datasets" and isinstance(values, list):
+        for number, entry in enumerate(values):
+            yield from ((f"{above}.{number}.{k}", v) for k, v in (entry.items() if isinstance(entry, dict) else ()))
+    else:
+        yield above, values
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return {"true": True, "false": False, "null": None}.get(text.lower(), text)
+
+
+class Recipe:
+    def __init__(self, path: Path, overrides: Sequence[str] = (), release: Release = "0.1") -> None:
+        """`release` counts only if the keys do not tell."""
+        self.path, self.document = path, read_document(path)
+        for override in overrides:
+            key, equals, text = override.partition("=")
+            if not equals or "." not in key:
+                begins = re.split(r"[^\w.]", key)[0]  # The rest may be a secret.
+                raise UserError(f"the override '{begins}' should be section.key=value, as in training.max_steps=10.")
+            key = re.sub(r"\[(\d+)\]", r".\1", key)
+            self.document.values = with_key(self.document.values, key, _literal(text))
+            self.document.places[self._parts(key)] = "the command line"
+        self.written = dict(_leaves(self.document.values))
+        visual = [key for key, value in self.written.items() if matches(key, VISION) or value == "sft_vlm"]
+        if visual:
+            raise self.error(
+                visual[0], "this is for images or video, and fairl works on text only. Keep FAI-RL for it."
+            )
+        self.sections = self.document.validate(Sections)
+        fitting = [name for name, keys in ONLY_IN.items() if any(matches(key, keys) for key in self.written)]
+        by_algorithm = {"cpt": "0.2", "ppo": "0.1"}.get(self.peek("training.algorithm"))
+        self.release = by_algorithm or (fitting[0] if len(fitting) == 1 else release)
+        self.used: set[str] = set()
+        self.remarks: dict[str, str] = {}
+
+    @staticmethod
+    def _parts(key: str) -> tuple[str | int, ...]:
+        return tuple(int(part) if part.isdigit() else part for part in key.split("."))
+
+    def error(self, key: str, message: str) -> UserError:
+        return UserError(f"{self.document.locate(*self._parts(key))}: {message}")
+
+    def __getitem__(self, key: str) -> Any:
+        """A key's value or default, or None if its section is absent. It counts as honoured from now on."""
+        self.used.add(key)
+        return self.peek(key)
+
+    def peek(self, key: str) -> Any:
+        value: Any = self.sections
+        for part in self._parts(key):
+            value = value[part] if isinstance(part, int) else getattr(value, part, None)
+        return value
+
+    def accept(self, key: str, *values: Any) -> None:
+        """Count a key as honoured if it has one of the values that say what fairl does anyway."""
+        if self.peek(key) in values:
+            self.used.add(key)
+
+    def skip(self, section: str) -> None:
+        """For a section that the recipe itself turns off."""
+        self.used.update(key for key in self.written if key.startswith(f"{section}."))
+
+    def remark(self, key: str, text: str) -> None:
+        self.remarks[key] = text
+
+    def notes(self) -> list[str]:
+        """Each key that is not honoured as FAI-RL would have, by name and with the reason."""
+        unused: dict[str, list[str]] = {}
+        for key, value in self.written.items():
+            if key not in self.used and key not in self.remarks and value not in (None, "", {}):
+                reason = next((why for keys, why in REASONS.items() if matches(key, keys)), "it is not for this job")
+                unused.setdefault(reason, []).append(key)
+        lines = [f"{key}: {text}" for key, text in self.remarks.items()]
+        return lines + [f"{', '.join(keys)}: no effect, since {reason}." for reason, keys in unused.items()]

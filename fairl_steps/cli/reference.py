@@ -1,0 +1,149 @@
+"""Generates the config reference and the JSON schema from the settings: `make docs`."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, TypeAdapter
+from pydantic.fields import FieldInfo
+
+from fairl_steps.core.settings.config import Config
+from fairl_steps.core.settings.experiments import Best, Gate, Wandb
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.core.settings.methods import METHODS, Rl
+from fairl_steps.core.settings.resources import Resources, Site
+from fairl_steps.core.settings.rewards import REWARDS, ExternalReward, Reward
+from fairl_steps.core.settings.services import Endpoint, Service
+from fairl_steps.core.settings.sources import Data, Model, Responses
+from fairl_steps.core.settings.tasks import EVALUATIONS, Evaluation, Generative, Inference, OnRows, Task
+from fairl_steps.core.settings.training import EarlyStopping, Lora, Mix, Stage
+
+INTRODUCTION = """# Config reference
+
+<!-- Generated from fairl_steps/settings by `make docs`. Edit the settings, not this page. -->
+
+An unknown key is an error, and so is a key that could have no effect. For completion in an editor, begin a config with
+`# yaml-language-server: $schema=<path to config/schema.json>`. Plain values are read as in JSON: `3e-4` is a number,
+and `no` is text. `extends: other.yaml`, or a list of files, lays a config over others, key by key; those paths are
+relative to the config itself.
+"""
+FINGERPRINTED: tuple[type[BaseModel], ...] = (
+    Data,
+    Responses,
+    Lora,
+    EarlyStopping,
+    Mix,
+    *METHODS,
+    *REWARDS,
+    Endpoint,
+    Inference,
+    *EVALUATIONS,
+)
+SHORTHANDS = dict.fromkeys(["Model", "Data", "Mix", "Responses"], ("string",)) | {
+    "Lora": ("boolean",),
+    "EarlyStopping": ("boolean",),
+    "Best": ("string", "array"),
+    "Wandb": ("string", "boolean"),
+}
+
+
+def _tag(model: type[BaseModel], name: str) -> str:
+    return str(get_args(model.model_fields[name].annotation)[0])
+
+
+def sections() -> dict[type[BaseModel], str]:
+    """Every settings model, with its heading."""
+    return {
+        Config: "## Top level",
+        Model: "## model",
+        Data: "## data",
+        Responses: "### responses",
+        Stage: "## stages",
+        Lora: "### lora",
+        EarlyStopping: "### early_stopping",
+        Mix: "### An entry of a stage's data",
+        Rl: "### RL stages",
+        **{method: f"### method: {_tag(method, 'method')}" for method in METHODS},
+        Best: "## best",
+        Sampling: "## generation",
+        Reward: "## rewards",
+        ExternalReward: "### Functions and servers",
+        **{reward: f"### reward: {reward.kind}" for reward in REWARDS},
+        Service: "## servers",
+        Endpoint: "### endpoints",
+        Task: "## Jobs that run a model",
+        OnRows: "### Jobs that read a dataset",
+        Generative: "### Jobs that generate",
+        Inference: "## inference",
+        Evaluation: "## evaluation",
+        Gate: "### gate",
+        **{task: f"### task: {_tag(task, 'task')}" for task in EVALUATIONS},
+        Wandb: "## wandb",
+        Resources: "## resources",
+        Site: "## site.yaml",
+    }
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+
+
+def _row(name: str, field: FieldInfo) -> str:
+    empty = field.default in (None, [], {}) or isinstance(field.default, BaseModel)
+    default = (
+        "required" if field.is_required() else "" if empty else f"`{json.dumps(field.default).replace(chr(34), '')}`"
+    )
+    choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+    return f"| `{field.alias or name}` | {default} | {field.description}{f' One of {choices}.' if choices else ''} |"
+
+
+def reference() -> str:
+    blocks = [INTRODUCTION]
+    for model, heading in sections().items():
+        own = [name for name in inspect.get_annotations(model) if name in model.model_fields]
+        rows = [_row(name, model.model_fields[name]) for name in own if model.model_fields[name].description]
+        text = inspect.cleandoc(model.__doc__ or "")
+        if model in METHODS:
+            text += " Default learning rate: {:g}, or {:g} with `lora`.".format(*model.learning_rates)  # type: ignore[attr-defined]
+        table = "\n".join(["", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]) if rows else ""
+        blocks.append(f"{heading}\n\n{text}\n{table}")
+    return "\n".join(blocks)
+
+
+def _with_shorthands(node: Any) -> Any:
+    """Pydantic describes only the long forms. Add the shorthands that the settings accept."""
+    if isinstance(node, list):
+        return list(map(_with_shorthands, node))
+    if not isinstance(node, dict):
+        return node
+    node = {name: value if name == "default" else _with_shorthands(value) for name, value in node.items()}
+    node.pop("discriminator", None)
+    target, notes = (
+        node.get("$ref", "").rpartition("/")[2],
+        {k: node[k] for k in ("description", "default") if k in node},
+    )
+    if node.get("type") == "array":
+        weights = [{"additionalProperties": {"type": "number"}, "type": "object"}] * (
+            "/Mix" in json.dumps(node["items"])
+        )
+        return {"anyOf": [node, node["items"], *weights], **notes}
+    if target in SHORTHANDS:
+        return {"anyOf": [node, {"type": list(SHORTHANDS[target])}], **notes}
+    if {"$ref": "#/$defs/Math"} in node.get("oneOf", []):
+        return {"anyOf": [*node["oneOf"], {"enum": [r.kind for r in REWARDS if "name" in r.model_fields]}]}
+    return node
+
+
+def schema() -> dict[str, Any]:
+    whole: dict[str, Any] = _with_shorthands(TypeAdapter(Config).json_schema())
+    files = {"type": ["string", "array"], "description": "Configs to lay this one over, relative to this file."}
+    whole["properties"]["extends"] = files
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **whole}
+
+
+if __name__ == "__main__":
+    Path("docs/config.md").write_text(reference(), encoding="utf-8")
+    Path("config/schema.json").write_text(json.dumps(schema(), indent=1) + "\n", encoding="utf-8")

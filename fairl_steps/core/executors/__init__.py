@@ -1,0 +1,1 @@
+"""Where jobs run: what they ask for there, and when they are tried again."""

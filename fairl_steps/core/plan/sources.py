@@ -1,0 +1,213 @@
+"""Turns the paths and Hub ids of a config into content: file hashes and pinned commits."""
+
+import glob
+import importlib.machinery
+import importlib.util
+import os
+import re
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.files import files_under, hash_file, hash_value, read_json_or, stamp, write_json
+from fairl_steps.core.plan.downloads import download, without_secrets
+from fairl_steps.core.progress import say
+from fairl_steps.core.settings.formats import format_of
+from fairl_steps.core.settings.sources import Model
+from fairl_steps.core.specs import Pretrained, Source
+
+HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
+SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+
+
+def _missing(path: Path) -> str:
+    near = [item.name for item in path.parent.iterdir()] if path.parent.is_dir() else []
+    hint = suggest(path.name, near) if near else ""
+    return f"there is no '{path}' under {Path.cwd()}. {hint if hint.startswith('Did') else 'Check the path.'}"
+
+
+class Sources:
+    """Looks at each path once. Between runs it remembers hashes by size and time, and the Hub commits it first saw."""
+
+    def __init__(self, results: Path) -> None:
+        self.results = results
+        self.pins: dict[str, str] = read_json_or(results / "pins.json", {})
+        self.hashes: dict[str, list] = read_json_or(results / ".hashes.json", {})
+        self.saved = (dict(self.pins), dict(self.hashes))
+        self.hash, self.data = cache(self._hash), cache(self._data)
+        self.models: dict[str, Pretrained] = {}
+
+    def save(self) -> None:
+        for name, now, before in zip(("pins.json", ".hashes.json"), (self.pins, self.hashes), self.saved, strict=True):
+            if now != before:
+                write_json(self.results / name, now)
+
+    def _hash(self, path: Path) -> str:
+        if not path.is_file():
+            raise UserError(_missing(path))
+        status, name = path.stat(), str(path.absolute())
+        marks = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        if self.hashes.get(name, [None])[0] == marks:
+            return str(self.hashes[name][1])
+        try:
+            content = hash_file(path)
+        except OSError as error:
+            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+        # A file that is this new could change again without its time changing.
+        if time.time() - status.st_ctime > 2:
+            self.hashes[name] = [marks, content]
+        return content
+
+    def pin(self, kind: str, repository: str, revision: str | None) -> str:
+        if revision and re.fullmatch("[0-9a-f]{40}", revision):
+            return revision
+        name = f"{kind}:{repository}@{revision or 'main'}"
+        if name not in self.pins:
+            self.pins[name] = _hub_commit(kind, repository, revision or "main")
+        return self.pins[name]
+
+    def refresh_pins(self) -> None:
+        for name in self.pins:
+            kind, _, rest = name.partition(":")
+            repository, _, revision = rest.partition("@")
+            self.pins[name] = _hub_commit(kind, repository, revision)
+        self.save()
+
+    def folder(self, location: str) -> dict[str, str]:
+        if not Path(location).is_dir():
+            raise UserError(_missing(Path(location)))
+        return {str(file): self.hash(file) for file in files_under(Path(location)) if file.suffix != ".pyc"}
+
+    def model(self, model: Model) -> Pretrained:
+        if (written := model.model_dump_json()) not in self.models:
+            self.models[written] = self._model(model)
+        return self.models[written]
+
+    def _model(self, model: Model) -> Pretrained:
+        folder, revision, stamps = Path(model.path).expanduser(), None, {}
+        if folder.is_dir():
+            if model.revision:
+                raise UserError(f"'{folder}' is a folder, so `revision` has no effect. Remove it.")
+            if not (folder / "config.json").exists():
+                adapter = (folder / "adapter_config.json").exists()
+                fix = "It holds an adapter: merge it first." if adapter else "Name the folder that holds the model."
+                raise UserError(f"'{folder}' has no config.json. {fix}")
+            files = [p for p in sorted(folder.iterdir()) if p.is_file() and not p.name.startswith(".")]
+            files = [p for p in files if p.name not in ("README.md", "manifest.json")]
+            content = hash_value({path.name: self.hash(path) for path in files})
+            stamps = {path.name: stamp(path) for path in files}
+        elif HUB_ID.fullmatch(model.path):
+            content = revision = self.pin("model", model.path, model.revision)
+            folder = hub_cache("model", model.path) / "snapshots" / revision
+        else:
+            raise UserError(_missing(folder))
+        return Pretrained(
+            path=model.path,
+            revision=revision,
+            content=content,
+            folder=folder.absolute(),
+            stamps=stamps,
+            dtype=model.dtype,
+            chat_template=_chat_template(model.chat_template) if model.chat_template else None,
+            template_variables=model.template_variables,
+            trust_remote_code=model.trust_remote_code,
+        )
+
+    def _data(self, location: str, revision: str | None, split: str | None, whole_folder: bool = False) -> Source:
+        path = Path(location).expanduser()
+        kind, skipped = "files", []
+        if "://" in location:
+            files = download(location, self.results / ".downloads")
+        elif path.is_file():
+            files = [path]
+        elif (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+            kind, files = "saved", [file for file in files_under(path) if not file.name.startswith("cache-")]
+        elif path.is_dir():
+            everything = [file for file in files_under(path) if file.stem.lower() not in ("readme", "license")]
+            files = [file for file in everything if format_of(file)]
+            files = files if whole_folder else _of_split(files, path, split)
+            skipped = [str(file.relative_to(path)) for file in sorted(set(everything) - set(files))]
+        elif glob.has_magic(location):
+            files = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(name)]
+        elif HUB_ID.fullmatch(location) and not format_of(path):
+            return Source(kind="hub", path=location, revision=self.pin("dataset", location, revision))
+        else:
+            raise UserError(_missing(path))
+        if not files:
+            raise UserError(f"'{without_secrets(location)}' matches no data file under {Path.cwd()}.")
+        if revision or (split and not path.is_dir()):
+            raise UserError("`revision` and `split` have no effect on a file. Remove them.")
+        hashes = {str(file): self.hash(file) for file in files}
+        shown = str(path) if path.exists() else without_secrets(location)
+        return Source(kind=kind, path=shown, files=hashes, skipped=skipped)
+
+
+def _of_split(files: list[Path], folder: Path, split: str | None) -> list[Path]:
+    """In a folder that names its files by split, only one split's, so that test rows are not trained on."""
+    splits = {file: SPLIT_IN_NAME.findall(str(file.relative_to(folder)).lower()) for file in files}
+    found = {name for names in splits.values() for name in names}
+    if not split and len(found) < 2:
+        return files
+    if (split or "train") not in found:
+        raise UserError(
+            f"no file in '{folder}' is named for the split '{split or 'train'}'. Set `split`, or use a glob."
+        )
+    if not split and (unnamed := [file for file in files if not splits[file]]):
+        raise UserError(f"'{folder}' holds splits, but {unnamed[0].name} belongs to none. Set `split`, or use a glob.")
+    return [file for file in files if (split or "train") in splits[file]]
+
+
+def hub_cache(kind: str, repository: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / f"{kind}s--{repository.replace('/', '--')}"
+
+
+def _hub_commit(kind: str, repository: str, revision: str) -> str:
+    from huggingface_hub import HfApi
+
+    try:
+        return str(HfApi().repo_info(repository, revision=revision, repo_type=kind, timeout=20).sha)
+    except Exception as error:  # The Hub's client raises its HTTP library's errors as well as its own.
+        with suppress(OSError):
+            commit = (hub_cache(kind, repository) / "refs" / revision).read_text().strip()
+            say(f"the Hub did not answer for {repository}; pinning the commit in the local cache, {commit[:12]}")
+            return commit
+        raise UserError(
+            f"'{repository}' is not a path under {Path.cwd()}, and the Hub gave no {kind} of that name at revision "
+            f"'{revision}' ({type(error).__name__}). Check the name and the network; "
+            "if it is private, run `hf auth login`."
+        ) from None
+
+
+def _chat_template(name: str) -> str:
+    if Path(name).is_file():
+        try:
+            return Path(name).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise UserError(f"the chat template {name} is not UTF-8 text. Save it as UTF-8.") from None
+    trl = importlib.util.find_spec("trl")
+    folders = [Path(trl.origin).with_name("chat_templates")] if trl and trl.origin else []
+    folders.append(Path(__file__).parents[2] / "lib" / "data" / "chat_templates")
+    named = {path.stem: path for folder in folders for path in folder.glob("*.jinja") if "_training" not in path.stem}
+    if name not in named:
+        raise UserError(f"the chat template '{name}' is neither a file nor a known name. {suggest(name, named)}")
+    return named[name].read_text(encoding="utf-8")
+
+
+def function_file(function: str) -> Path:
+    """The file that defines `file.py:name` or `module:name`, found without running it."""
+    location = function.rpartition(":")[0]
+    if location.endswith(".py"):
+        return Path(location)
+    search: list[str] | None = [os.getcwd(), *sys.path]
+    found = None
+    for part in location.split("."):
+        found = importlib.machinery.PathFinder.find_spec(part, search) if search else None
+        search = list(found.submodule_search_locations or []) if found else None
+    if found is None or found.origin is None:
+        raise UserError(f"there is no module '{location}'. For a file, write its name with .py.")
+    return Path(found.origin)

@@ -1,0 +1,1 @@
+"""One job at run time: its supervisor, its workers and the record of why it failed."""

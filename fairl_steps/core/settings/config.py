@@ -1,0 +1,128 @@
+"""The whole config."""
+
+import re
+from collections.abc import Iterable
+from graphlib import TopologicalSorter
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from fairl_steps.core.settings.base import Names, Settings, key, problem
+from fairl_steps.core.settings.consistency import check_consistency
+from fairl_steps.core.settings.experiments import BestOrName, WandbOrProject
+from fairl_steps.core.settings.methods import AnyStage
+from fairl_steps.core.settings.resources import CpuResources, Resources
+from fairl_steps.core.settings.rewards import reward_models
+from fairl_steps.core.settings.services import Endpoint
+from fairl_steps.core.settings.sources import AnyModel, DataOrPath, Model, ModelOrPath
+from fairl_steps.core.settings.tasks import AnyEvaluation, Inference, Task
+from fairl_steps.core.settings.training import Stage
+
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+RESERVED = ("base", "all", "preflight", "policy", "none", "report", "gates")
+NAMED = ("models", "stages", "best", "inference", "evaluation", "data")
+
+
+class Config(Settings):
+    """The top level. Paths are relative to the working directory."""
+
+    synonyms: ClassVar = {"datasets": "data", "eval": "evaluation", "output_dir": "results"}
+
+    name: str = key("experiment", "The experiment's folder under `results`. Default: the config file's stem.")
+    results: str = key("results", "Where everything is written.")
+    store: str | None = key(None, "Where artifacts are kept. Default: `<results>/store`.")
+    scratch: str | None = key(None, "Where work in progress is kept; every node must see it. Default: in the store.")
+    seed: int = key(0, "Seeds splits, training and sampling.", ge=0, lt=2**32)
+    model: ModelOrPath | None = key(None, "The model called `base`. See [model](#model).")
+    models: dict[str, AnyModel] = key({}, "Further models and [endpoints](#endpoints) by name, usable as `base` is.")
+    data: dict[str, DataOrPath] = key({}, "Datasets by name. See [data](#data).")
+    stages: dict[str, AnyStage] = key({}, "Training stages by name. See [stages](#stages).")
+    best: dict[str, BestOrName] = key({}, "Names for the best of several stages. See [best](#best).")
+    export: Names | None = key(None, "The stages to merge and link under `models/`. Default: all outside sweeps.")
+    merge_resources: CpuResources = key(Resources(), "[Resources](#resources) of merge jobs, which run on the CPU.")
+    inference: dict[str, Inference] = key({}, "Inference jobs by name. See [inference](#inference).")
+    evaluation: dict[str, AnyEvaluation] = key({}, "Evaluations by name. See [evaluation](#evaluation).")
+    tensorboard: bool = key(False, "Also write training curves for TensorBoard, under `<results>/<name>/tensorboard`.")
+    wandb: WandbOrProject = key(None, "Also send them to Weights & Biases. See [wandb](#wandb).")
+    rebuild_outdated: bool = key(False, "Rebuild results that a later fix to fairl would change.")
+
+    @property
+    def pretrained(self) -> dict[str, Model | Endpoint]:
+        return ({"base": self.model} if self.model else {}) | self.models
+
+    @property
+    def exported(self) -> list[str]:
+        return [*self.stages, *self.best] if self.export is None else self.export
+
+    def stages_of(self, model: str) -> list[Stage]:
+        """The stages that a name can stand for: none, if it is a pretrained model's."""
+        names = self.best[model].of if model in self.best else [model]
+        return [self.stages[name] for name in names if name in self.stages]
+
+    def models_of(self, task: Task) -> list[str]:
+        trained = (name for name, stage in self.stages.items() if stage.makes == "language")
+        return task.models or [*["base"] * bool(self.model), *trained]
+
+    def ancestry(self, models: Iterable[str]) -> list[Stage]:
+        """The stages among `models`, and all that they descend from."""
+        found: dict[str, list[Stage]] = {}
+        waiting = list(models)
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found[name] = self.stages_of(name)
+                waiting += [stage.start for stage in found[name]]
+        return [stage for stages in found.values() for stage in stages]
+
+    def order(self) -> list[tuple[str, str]]:
+        """Every dataset, stage, choice and task, as its section and name, each after those that it needs."""
+
+        def models(names: Iterable[str]) -> list[tuple[str, str]]:
+            return [("best" if n in self.best else "stages", n) for n in names if n not in self.pretrained]
+
+        graph: dict[tuple[str, str], list[tuple[str, str]]] = {}
+        for name, data in self.data.items():
+            made = data.responses
+            graph["data", name] = [("inference", made.of), *models(reward_models(made.rewards))] if made else []
+        for name, stage in self.stages.items():
+            graph["stages", name] = models([stage.start, *stage.auxiliary_models()]) + [
+                ("data", n) for n in stage.datasets()
+            ]
+        graph |= {("best", name): models(best.of) for name, best in self.best.items()}
+        for section in ("inference", "evaluation"):
+            for name, task in getattr(self, section).items():
+                rows = [("data", task.data)] if getattr(task, "data", None) else []
+                graph[section, name] = models(self.models_of(task) + task.auxiliary_models()) + rows
+        TopologicalSorter(graph).prepare()  # Raises if there is a loop.
+        # As far as possible in the order in which they are written, which tables then follow.
+        placed: dict[tuple[str, str], None] = {}
+        waiting = list(reversed(graph))
+        while waiting:
+            if needs := [need for need in graph[waiting[-1]] if need not in placed]:
+                waiting += reversed(needs)
+            else:
+                placed[waiting.pop()] = None
+        return list(placed)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None or k not in NAMED} if isinstance(data, dict) else data
+
+    @model_validator(mode="after")
+    def _names(self) -> Self:
+        if self.name in ("", "store") or "/" in self.name or self.name.startswith("."):
+            raise problem(f"'{self.name}' cannot name a folder beside the store. Choose another name.", "name")
+        for path in ("name", "results"):
+            if set(getattr(self, path)) & set("{}"):
+                raise problem("holds a brace, which Snakemake would read as a wildcard. Choose another.", path)
+        taken: dict[str, str] = {}
+        for section in NAMED:
+            for name in getattr(self, section):
+                if not NAME.fullmatch(name):
+                    raise problem("a name may hold only letters, digits, '_', '-' and '.'.", section, name)
+                if section != "data" and name in RESERVED:
+                    raise problem(f"'{name}' is reserved. Choose another name.", section, name)
+                if section != "data" and taken.setdefault(name, section) != section:
+                    raise problem(f"'{name}' is also a name under {taken[name]}. Rename one of them.", section, name)
+        check_consistency(self)
+        return self

@@ -1,0 +1,155 @@
+"""Checks of the names that a config's parts call each other by."""
+
+from collections.abc import Iterable
+from graphlib import CycleError
+from typing import TYPE_CHECKING, Any
+
+from fairl_steps.core.errors import suggest
+from fairl_steps.core.settings.base import problem
+from fairl_steps.core.settings.experiments import Best
+from fairl_steps.core.settings.methods import Rl
+from fairl_steps.core.settings.rewards import reward_models
+from fairl_steps.core.settings.services import Endpoint
+from fairl_steps.core.settings.sources import Responses
+from fairl_steps.core.settings.training import Stage
+
+if TYPE_CHECKING:
+    from fairl_steps.core.settings.config import Config
+
+# These change what a loss means.
+LOSS_KEYS = ["beta", "loss_type", "loss_weights", "label_smoothing", "desirable_weight", "undesirable_weight"]
+LOSS_KEYS += ["max_length", "overlong", "add_tokens"]
+
+
+def _known(name: str, names: Iterable[str], noun: str, *where: str) -> None:
+    if name not in names:
+        raise problem(f"no {noun} is called '{name}'. {suggest(name, names)}", *where)
+
+
+def _model(config: "Config", name: str, kind: str | None, *where: str, endpoint: bool = False) -> None:
+    if name == "base" and config.model is None:
+        raise problem("needs `base`, but the config has no `model`. Add one, as a Hub id or a folder.", *where)
+    if name not in config.stages:
+        _known(name, [*config.pretrained, *config.stages, *config.best], "model or stage", *where)
+    if isinstance(config.models.get(name), Endpoint) and not endpoint:
+        raise problem(f"needs the weights of '{name}', which is an endpoint and can only write text.", *where)
+    for stage in config.stages_of(name):
+        if kind and stage.makes != kind:
+            raise problem(f"'{name}' makes a {stage.makes} model, but a {kind} model is needed.", *where)
+
+
+def _validates(config: "Config", stage: Stage, *where: str) -> None:
+    if not any(config.data[mix.name].validation for mix in stage.data):
+        raise problem(f"needs validation rows. Add `validation: 0.05` to data.{stage.data[0].name}.", *where)
+
+
+def _stage(config: "Config", stage: Stage, *where: str) -> None:
+    _model(config, stage.start, None if stage.makes == "reward" else "language", *where, "from")
+    for helper in stage.auxiliary_models():
+        _model(config, helper, "reward", *where, "critic" if helper == getattr(stage, "critic", None) else "rewards")
+    for dataset in stage.datasets():
+        place = "sft_data" if isinstance(stage, Rl) and dataset == stage.sft_data else "data"
+        _known(dataset, config.data, "dataset", *where, place)
+    for name in filter(stage.changed, ("early_stopping", "eval_steps")):
+        _validates(config, stage, *where, name)
+
+
+def _best(config: "Config", best: Best, *where: str) -> None:
+    for name in best.of:
+        _known(name, config.stages, "stage", *where, "of")
+        _validates(config, config.stages[name], *where, "of")
+    if len(set(best.of)) < 2:
+        raise problem("has only one stage to choose from. Give that a `sweep`, or list more.", *where, "of")
+    stages = [config.stages[name] for name in best.of]
+    measured = [f"eval_{metric}" for metric in stages[0].metrics]
+    measured += [f"eval_rewards/{reward.title}" for reward in getattr(stages[0], "rewards", [])]
+    best.by = f"eval_{best.by.removeprefix('eval_')}" if best.by else measured[0]
+    _known(best.by, measured, "validation metric", *where, "by")
+    best.goal = best.goal or ("min" if best.by in ("eval_loss", "eval_completions/truncated") else "max")
+    keys = ["rewards"] * (best.by == "eval_reward")
+    if best.by in ("eval_loss", "eval_rewards/margins", "eval_rewards/chosen"):
+        keys += [*LOSS_KEYS, *["start"] * hasattr(stages[0], "beta")]
+    differing = {key for key in keys for one in stages if getattr(one, key, None) != getattr(stages[0], key, None)}
+    roots = [{stage.start for stage in config.ancestry([name])} & config.pretrained.keys() for name in best.of]
+    if "start" in differing or (best.by == "eval_loss" and any(root != roots[0] for root in roots)):
+        differing = differing - {"start"} | {"from"}  # Another reference, or other tokens.
+    differing |= {"data" for stage in stages if _held_out(config, stage) != _held_out(config, stages[0])}
+    differing |= {"method" for stage in stages if stage.metrics != stages[0].metrics}
+    if differing:
+        fix = "Choose by another metric, or compare them in an evaluation."
+        raise problem(f"the stages differ in `{min(differing)}`, so their {best.by} is not comparable. {fix}", *where)
+
+
+def _held_out(config: "Config", stage: Stage) -> set[str]:
+    return {mix.name for mix in stage.data if config.data[mix.name].validation}
+
+
+def _responses(config: "Config", made: Responses, *where: str) -> None:
+    _known(made.of, config.inference, "inference job", *where, "of")
+    for helper in reward_models(made.rewards):
+        _model(config, helper, "reward", *where, "rewards")
+    job = config.inference[made.of]
+    if job.models is None:
+        raise problem(
+            "has to be listed for a job whose responses are data, as in `models: [base]`.",
+            "inference",
+            made.of,
+            "models",
+        )
+    if made.keep != "all" and job.samples * len(job.models) == 1:
+        fix = f"Give inference.{made.of} a `temperature` and several `samples`."
+        raise problem(f"has only one response to each prompt to choose from. {fix}", *where, "keep")
+
+
+def _task(config: "Config", task: Any, *where: str) -> None:
+    models = config.models_of(task)
+    if not models:
+        raise problem("has no model to run. Set `model` at the top level, or list `models` here.", *where)
+    if len(set(models)) < len(models):
+        raise problem("lists a model twice.", *where, "models")
+    for model in models:
+        _model(config, model, "language", *where, "models", endpoint=task.only_generates)
+    for helper in task.auxiliary_models():
+        _model(config, helper, "reward", *where, "rewards")
+    if dataset := getattr(task, "data", None):
+        _known(dataset, config.data, "dataset", *where, "data")
+        if task.split == "validation" and not config.data[dataset].validation:
+            raise problem(f"data.{dataset} holds out no rows. Set its `validation`.", *where, "split")
+    if getattr(task, "curve", False) and not any(config.stages[m].curve_points for m in models if m in config.stages):
+        fix = "Give one `snapshots: 3`, or `snapshot_steps` with `max_steps`."
+        raise problem(f"none of its stages has a known number of snapshots. {fix}", *where, "curve")
+    for name in config.best.keys() & models if getattr(task, "curve", False) else ():
+        if any(config.stages[one].curve_points and one not in models for one in config.best[name].of):
+            raise problem(f"cannot follow {name}, which is chosen later. Add its stages to `models`.", *where, "curve")
+    if gate := getattr(task, "gate", None):
+        gate.models = gate.models or [model for model in models if config.stages_of(model)]
+        if not gate.models:
+            raise problem("has no trained model to check. List its `models`.", *where, "gate")
+        for model in gate.models:
+            _known(model, models, "model of this evaluation", *where, "gate", "models")
+            others = {"base"} if gate.against == "base" else {stage.start for stage in config.stages_of(model)}
+            absent = {n for n in others - set(models) if n not in config.best or set(config.best[n].of) - set(models)}
+            if gate.max_drop is not None and (absent or not others):
+                fix = f"Add {', '.join(sorted(absent))} to `models`." if others else "It has none."
+                raise problem(
+                    f"compares {model} with its {gate.against}, which is not evaluated. {fix}", *where, "gate"
+                )
+
+
+def check_consistency(config: "Config") -> None:
+    """Also fills in the defaults that depend on other parts."""
+    if not (config.data or config.stages or config.inference or config.evaluation):
+        raise problem("there is nothing to do. Add `data`, `stages`, `inference` or `evaluation`.")
+    for section, check in (("stages", _stage), ("best", _best), ("inference", _task), ("evaluation", _task)):
+        for name, entry in getattr(config, section).items():
+            check(config, entry, section, name)
+    for name, data in config.data.items():
+        if data.responses:
+            _responses(config, data.responses, "data", name, "responses")
+    for name in config.export or []:
+        _known(name, config.stages.keys() | config.best.keys(), "stage", "export")
+    try:
+        config.order()
+    except CycleError as error:
+        loop = error.args[1]
+        raise problem(f"these need each other in a loop: {' -> '.join(name for _, name in loop)}.", *loop[0]) from None

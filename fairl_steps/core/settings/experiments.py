@@ -1,0 +1,50 @@
+"""Keys that judge an experiment: which variant is best, what must not get worse, and where curves go."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import model_validator
+
+from fairl_steps.core.settings.base import Names, Settings, Untracked, key, problem, shorthand
+
+
+class Best(Settings):
+    """The stage that validated best. Its name is usable wherever a stage's is. A plain string stands for `of`."""
+
+    of: Annotated[Names, Untracked] = key(..., "A swept stage, or several stages.", min_length=1)
+    by: str | None = key(
+        None, "A metric of `validation.jsonl`. Default: SFT's loss, the accuracy on pairs, or RL's reward."
+    )
+    goal: Literal["min", "max"] | None = key(None, "Default: `min` for a loss, else `max`.")
+
+
+class Gate(Settings):
+    """What an evaluation has to show, or the run fails. Scores are in the task's units: 0.01 is a point of accuracy."""
+
+    max_drop: float | None = key(None, "How much worse than `against` a trained model may be.", ge=0)
+    against: Literal["base", "parent"] = key("base", "What it is compared with.")
+    threshold: float | None = key(None, "The worst score that a trained model may have.")
+    models: Names | None = key(None, "The models that it applies to. Default: the evaluation's stages.", min_length=1)
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if self.max_drop is None and self.threshold is None:
+            raise problem("checks nothing. Set `max_drop` or `threshold`.")
+        self.refuse(["against"], self.max_drop is not None, "without `max_drop`")
+        return self
+
+
+class Wandb(Settings):
+    """Weights & Biases. A plain string stands for its `project`. The key is `WANDB_API_KEY` or `wandb login`'s."""
+
+    project: str = key("fairl", "The project.")
+    entity: str | None = key(None, "The team. Default: your own.")
+    name: str | None = key(None, "The group of this experiment's runs. Default: the experiment's name.")
+    tags: Names = key([], "Tags for each run.")
+
+
+BestOrName = Annotated[Best, shorthand(lambda name: {"of": name}, str, list)]
+WandbOrProject = Annotated[
+    Wandb | None,
+    shorthand(lambda name: {"project": name}, str),
+    shorthand(lambda on: {} if on else None, bool),
+]

@@ -1,0 +1,106 @@
+"""What a job runs on, and what a cluster's site adds. None of it enters a fingerprint."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+import humanfriendly
+from pydantic import AfterValidator, model_validator
+
+from fairl_steps.core.settings.base import Settings, as_list, key, problem, shorthand
+
+Strategy = Literal["ddp", "zero1", "zero2", "zero3", "fsdp"]
+
+
+def megabytes(text: str) -> int:
+    try:
+        if re.search("[A-Za-z]", text) and (size := humanfriendly.parse_size(text, binary=True) >> 20) > 0:
+            return int(size)
+    except humanfriendly.InvalidSize:
+        pass
+    raise problem(f"found '{text}'. Give a size with its unit, such as 64GB.")
+
+
+def minutes(text: str) -> int:
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        text = "{}d {}h {}m {}s".format(*(part or 0 for part in clock.groups()))
+    elif text.isdigit():
+        text += "m"
+    try:
+        seconds = sum(humanfriendly.parse_timespan(part) for part in re.findall(r"[\d.]+\s*[^\d\s]*", text))
+    except (humanfriendly.InvalidTimespan, ValueError):
+        seconds = 0
+    if seconds <= 0 or not text[0].isdigit():
+        raise problem(f"found '{text}'. Give a duration such as 90m, 4h, 2d or 04:00:00.")
+    return int(-(-seconds // 60))
+
+
+def _parsed_by(parse: Any) -> AfterValidator:
+    return AfterValidator(lambda text: parse(text) and text)
+
+
+Memory = Annotated[str, _parsed_by(megabytes), shorthand(str, int)]
+Duration = Annotated[str, _parsed_by(minutes), shorthand(str, int)]
+
+
+class Resources(Settings):
+    """What a job runs on. These keys change speed and memory, so changing them retrains nothing."""
+
+    gpus: int | None = key(None, "GPUs per node. Default: 1 for training, inference and evaluation, else 0.", ge=0)
+    nodes: int = key(1, "Nodes, under Slurm.", ge=1)
+    cpus: int | None = key(None, "CPU cores per node. Default: 4 per GPU and at least 8; fewer for small jobs.", ge=1)
+    memory: Memory | None = key(None, "Memory per node under Slurm, such as `200GB`. Default: 48GB per GPU.")
+    time: Duration | None = key(None, "Time limit under Slurm, such as `12h`. Default: 4h, or 1h without a GPU.")
+    processes: int | None = key(None, "Processes per node. Default: one per GPU.", ge=1)
+    strategy: Strategy = key("ddp", "How training is spread over the processes.")
+    offload: Annotated[list[Literal["optimizer", "parameters", "frozen"]], as_list] = key(
+        [], "What to keep in CPU memory. `frozen` is reference and reward models, between uses."
+    )
+    deepspeed: str | None = key(None, "Your own DeepSpeed JSON file, which is checked against the stage.")
+    tensor_parallel: int = key(1, "Processes that share each weight matrix.", ge=1)
+    context_parallel: int = key(1, "Processes that share each sequence.", ge=1)
+    rollout_gpus: int = key(0, "GPUs of the first node, among `gpus`, that serve rollouts with vLLM.", ge=0)
+
+    @property
+    def zero_stage(self) -> int:
+        return int(self.strategy[-1]) if self.strategy.startswith("zero") else 0
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if "optimizer" in self.offload and self.strategy == "ddp":
+            raise problem("offloading the optimizer needs strategy zero1, zero2, zero3 or fsdp.", "offload")
+        if "parameters" in self.offload and self.strategy not in ("zero3", "fsdp"):
+            raise problem("offloading parameters needs strategy zero3 or fsdp.", "offload")
+        if self.strategy == "fsdp" and ("optimizer" in self.offload) != ("parameters" in self.offload):
+            raise problem("FSDP offloads both or neither. Write [optimizer, parameters].", "offload")
+        if "frozen" in self.offload and self.strategy in ("zero3", "fsdp"):
+            raise problem(f"{self.strategy} shards the reference. Offload `parameters` instead.", "offload")
+        self.refuse(["deepspeed"], self.zero_stage > 0, "unless strategy is zero1, zero2 or zero3")
+        if self.rollout_gpus and self.rollout_gpus >= (self.gpus or 1):
+            raise problem("leaves no GPU to train on. Raise `gpus`, which includes these.", "rollout_gpus")
+        return self
+
+
+def _one_process(resources: Resources) -> Resources:
+    for name in type(resources).model_fields.keys() - {"cpus", "memory", "time"}:
+        if resources.changed(name):
+            raise problem("has no effect on this job, which is one CPU process. Remove it.", name)
+    return resources
+
+
+CpuResources = Annotated[Resources, AfterValidator(_one_process)]
+
+
+class Site(Settings):
+    """A cluster's own settings, in `site.yaml` beside the Slurm profile."""
+
+    partition: str | None = key(None, "Partition for jobs with GPUs. Default: the cluster's.")
+    cpu_partition: str | None = key(None, "Partition for jobs without GPUs. Default: `partition`.")
+    account: str | None = key(None, "Account to charge.")
+    gpu_type: str | None = key(None, "GPU model as Slurm names it, such as `h100`.")
+    max_time: Duration | None = key(None, "The longest time limit to ask for. Longer jobs resume.")
+    max_memory: Memory | None = key(None, "The most memory to ask for on a node.")
+    setup: Annotated[list[str], as_list] = key([], "Shell commands run on each node before a job.")
+    env: dict[str, Annotated[str, shorthand(str, int, float)]] = key({}, "Environment variables for jobs.")
+    container: str | None = key(None, "Command prefix, such as `apptainer exec --nv fairl.sif`.")
+    srun_options: str | None = key(None, "Options that make `srun` start jobs in a pyxis container.")
+    python: str | None = key(None, "Python inside the container. Default: the one that runs Snakemake.")

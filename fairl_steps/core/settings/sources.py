@@ -1,0 +1,121 @@
+"""Where models and data come from."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Discriminator, Tag, model_validator
+
+from fairl_steps.core.settings.base import Settings, Untracked, key, problem, shorthand
+from fairl_steps.core.settings.resources import CpuResources, Resources
+from fairl_steps.core.settings.rewards import RewardList
+from fairl_steps.core.settings.services import Endpoint
+
+Role = Literal["prompt", "completion", "messages", "tools", "text", "chosen", "rejected", "answer", "system", "label"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class Model(Settings):
+    """A pretrained model. A plain string stands for its `path`."""
+
+    path: Annotated[str, Untracked] = key(..., "Hub id or folder.")
+    revision: Annotated[str | None, Untracked] = key(None, "Hub branch, tag or commit. Pinned when first seen.")
+    dtype: Dtype = key("auto", "Type of the loaded weights. `auto`: float32 on a CPU, else the `precision`.")
+    chat_template: Annotated[str | None, Untracked] = key(
+        None, "A Jinja file or a name: `chatml`, `plain`, or one that TRL ships (`llama3`, `qwen3`, `gemma`, ...)."
+    )
+    template_variables: dict[str, bool | int | str] = key(
+        {}, "Variables for the chat template, such as `{enable_thinking: false}`."
+    )
+    trust_remote_code: Annotated[bool, Untracked] = key(False, "Run Python code that comes with the model.")
+
+    @model_validator(mode="after")
+    def _plain_variables(self) -> Self:
+        for name in self.template_variables:
+            if not name.isidentifier():
+                raise problem("is not the name of a variable.", "template_variables", name)
+        return self
+
+
+def _kind(value: Any) -> str:
+    return "remote" if isinstance(value, Endpoint) or (isinstance(value, dict) and "url" in value) else "local"
+
+
+ModelOrPath = Annotated[Model, shorthand(lambda path: {"path": path}, str)]
+AnyModel = Annotated[Annotated[ModelOrPath, Tag("local")] | Annotated[Endpoint, Tag("remote")], Discriminator(_kind)]
+
+
+class Responses(Settings):
+    """Rows made from an inference job's responses. A plain string stands for its `of`."""
+
+    of: Annotated[str, Untracked] = key(..., "A name under `inference`. The responses of all its models are pooled.")
+    rewards: Annotated[RewardList, Untracked] = key([], "What ranks them. See [rewards](#rewards).")
+    keep: Literal["all", "best", "pairs"] = key(
+        "all", "Every response, each prompt's best one, or its best as `chosen` with its worst as `rejected`."
+    )
+    min_reward: float | None = key(None, "The least reward of a response that is to be learned from.")
+    min_margin: float = key(0.0, "A pair's rewards have to differ by more than this.", ge=0)
+    cut_off: Literal["drop", "keep"] = key("drop", "Whether a response that reached `max_new_tokens` may be learned.")
+    resources: Annotated[Resources, Untracked] = key(Resources(), "[Resources](#resources) of the scoring job.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.rewards and (self.keep != "all" or self.min_reward is not None):
+            raise problem("there is nothing to rank the responses by. Add `rewards`.")
+        if self.rewards and self.keep == "all" and self.min_reward is None:
+            raise problem("have no effect, since every response is kept. Set `keep` or `min_reward`.", "rewards")
+        self.refuse(["min_margin"], self.keep == "pairs", "unless `keep` is pairs")
+        self.refuse(["resources"], bool(self.rewards), "without `rewards`")
+        return self
+
+
+class Data(Settings):
+    """A dataset. A plain string stands for its `path`."""
+
+    path: Annotated[str, Untracked] = key("", "A file, a glob, a folder, a URL that fsspec reads, or a Hub id.")
+    responses: Annotated[Responses | None, shorthand(lambda name: {"of": name}, str)] = key(
+        None, "Instead of `path`: see [responses](#responses)."
+    )
+    split: str | None = key(None, "Split of a Hub dataset or of a folder saved by `datasets`. Default: `train`.")
+    subset: str | None = key(None, "Subset of a Hub dataset.")
+    revision: Annotated[str | None, Untracked] = key(None, "Hub branch, tag or commit. Pinned when first seen.")
+    columns: dict[Role, str] = key({}, "Which of your columns plays which role, as in `{prompt: question}`.")
+    roles: list[Role] | None = key(
+        None, "Recognise no shape. Besides `columns` and templates, only columns with these names play a role."
+    )
+    template: Literal["gsm8k", "openmathinstruct2"] | None = key(None, "A built-in prompt for a maths dataset.")
+    prompt: str | None = key(None, "Template of the prompt, with `{column}` fields.")
+    completion: str | None = key(None, "Template of the completion, with `{column}` fields.")
+    text: str | None = key(None, "Template of a raw text, with `{column}` fields.")
+    system: str | None = key(None, "System prompt, with `{column}` fields, for rows that have none of their own.")
+    chat: bool = key(True, "Put prompts through the chat template. Turn off for prompts that hold their own markup.")
+    special_tokens: Literal["refuse", "drop", "allow"] = key(
+        "refuse", "What to do with a chat row whose text holds one of the model's special tokens."
+    )
+    validation: float = key(0, "Rows to hold out: a share below 1, or a count.", ge=0)
+    group: str | None = key(None, "Column whose rows stay on one side of the split. Equal prompts always do.")
+    deduplicate: bool = key(False, "Drop rows that repeat an earlier one.")
+    limit: int | None = key(None, "Read only the first N rows.", ge=1)
+    encoding: str | None = key(None, "Text encoding, such as `cp1252`. Default: UTF-8, or UTF-16 with a BOM.")
+    separator: str | None = key(None, "Separator of a CSV file. Default: detected.", min_length=1, max_length=1)
+    sheet: str | None = key(None, "Sheet of a workbook that has several.")
+    text_rows: Literal["line", "paragraph", "file"] = key("line", "What makes one row of a plain text file.")
+    resources: Annotated[CpuResources, Untracked] = key(Resources(), "See [resources](#resources).")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if "path" not in self.model_fields_set and self.responses is None:
+            raise problem("the key `path` is required.")
+        of_files = ["path", "split", "subset", "revision", "columns", "template", "prompt", "completion", "text"]
+        of_files += ["roles", "system", "group", "encoding", "separator", "sheet", "text_rows"]
+        self.refuse(of_files, self.responses is None, "with `responses`, whose prompts stay as they were asked")
+        if self.validation >= 1 and not self.validation.is_integer():
+            raise problem("must be a share below 1, or a whole number of rows.", "validation")
+        self.refuse(["group"], self.validation > 0, "without `validation`")
+        self.refuse(["prompt", "completion", "text"], self.template is None, "with `template`")
+        self.refuse(["system", "special_tokens"], self.chat, "with `chat: false`")
+        for role in ("prompt", "completion", "text"):
+            if role in self.columns and getattr(self, role) is not None:
+                raise problem(f"is also given as columns.{role}. Keep one of the two.", role)
+        return self
+
+
+DataOrPath = Annotated[Data, shorthand(lambda path: {"path": path}, str)]

@@ -1,0 +1,1 @@
+"""The store of finished results, its locks, and the links that lead into it."""

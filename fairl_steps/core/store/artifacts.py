@@ -1,0 +1,117 @@
+"""The store: finished artifacts, each in a folder named by its fingerprint, which appears whole or not at all."""
+
+import errno
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import files_under, flush_to_disk, hash_file, hash_value, read_json_or, read_jsonl, stamp
+
+MANIFEST = "manifest.json"
+FORMAT = 1
+Manifest = dict[str, Any]
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    manifest: Manifest | None = read_json_or(folder / MANIFEST, None)
+    if manifest and manifest["format"] > FORMAT:
+        raise UserError(f"{folder} was written by fairl {manifest['packages']['fairl']}. Upgrade fairl to use it.")
+    return manifest
+
+
+def describe_outputs(folder: Path) -> dict[str, Any]:
+    """The part of a manifest that says what a folder holds."""
+    files = {path.relative_to(folder).as_posix(): path for path in files_under(folder) if path != folder / MANIFEST}
+    with ThreadPoolExecutor(8) as pool:
+        hashes = dict(zip(files, pool.map(hash_file, files.values()), strict=True))
+    # Children depend on weights and rows, not on the timings that are logged beside them.
+    essential = {name: value for name, value in hashes.items() if name.endswith((".safetensors", ".parquet"))}
+    return {
+        "outputs": hashes,
+        "output_hash": hash_value(essential or hashes),
+        "stamps": {name: stamp(path) for name, path in files.items()},
+    }
+
+
+def damaged_files(folder: Path, manifest: Manifest, trust_stamps: bool = True) -> list[str]:
+    """The outputs that are missing or differ from their hashes."""
+
+    def intact(name: str) -> bool:
+        path = folder / name
+        if not path.exists():
+            return False
+        untouched = trust_stamps and stamp(path) == manifest["stamps"][name]
+        return untouched or hash_file(path) == manifest["outputs"][name]
+
+    return [name for name in manifest["outputs"] if not intact(name)]
+
+
+def final_validation(folder: Path, manifest: Manifest) -> dict[str, float]:
+    """A stage's validation metrics at the step whose weights it published."""
+    lines = read_jsonl(folder / "validation.jsonl") if "validation.jsonl" in manifest["outputs"] else []
+    return next((line for line in lines if line["step"] == manifest["steps"]), {})
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def manifest(self, artifact: str) -> Manifest | None:
+        return read_manifest(self.root / artifact)
+
+    def lock_file(self, artifact: str) -> Path:
+        return self.root / ".locks" / artifact
+
+    def build_of(self, artifact: str, output_hash: str) -> Path:
+        """Where one build of an artifact is, though it may have been replaced since."""
+        replaced = self._replaced(artifact, output_hash)
+        current = self.manifest(artifact)
+        is_current = current and current["output_hash"] == output_hash
+        return replaced if replaced.exists() and not is_current else self.root / artifact
+
+    def open(self, artifact: str, output_hash: str | None = None) -> tuple[Path, Manifest]:
+        """An artifact's folder and manifest, checked against its hashes; with `output_hash`, that very build of it."""
+        folder = self.build_of(artifact, output_hash) if output_hash else self.root / artifact
+        manifest = read_manifest(folder)
+        if manifest and output_hash in (None, manifest["output_hash"]):
+            if damaged := damaged_files(folder, manifest):
+                fix = f"Restore it, or rebuild it with `snakemake -R {manifest['name']}`."
+                raise UserError(f"{folder / damaged[0]} is missing or has changed since it was made. {fix}")
+            return folder, manifest
+        raise UserError(
+            f"The build of {artifact} that is needed is not in {self.root}. Rebuild its dependants with -R."
+        )
+
+    def parents_changed(self, manifest: Manifest) -> bool:
+        """Whether any parent has been rebuilt, with other outputs, since this artifact was made."""
+        current = {parent: self.manifest(parent) for parent in manifest["parents"]}
+        return any(now and now["output_hash"] != manifest["parents"][parent] for parent, now in current.items())
+
+    def publish(self, artifact: str, built: Path) -> None:
+        """Move a finished folder into the store. The caller holds the artifact's lock."""
+        flush_to_disk(built)
+        self.root.mkdir(parents=True, exist_ok=True)
+        final, discarded = self.root / artifact, self.root / f".discarded-{artifact}"
+        if final.exists():
+            old, new = read_manifest(final), read_manifest(built)
+            # Trained weights are never overwritten: other stages may have been trained on top of them.
+            keep = old and new and old["step"] == "train" and old["output_hash"] != new["output_hash"]
+            aside = self._replaced(artifact, old["output_hash"]) if old and keep else discarded
+            shutil.rmtree(aside, ignore_errors=True)
+            final.rename(aside)
+        try:
+            built.rename(final)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            incoming = self.root / f".incoming-{artifact}"
+            shutil.rmtree(incoming, ignore_errors=True)
+            shutil.copytree(built, incoming)
+            flush_to_disk(incoming)
+            incoming.rename(final)
+        shutil.rmtree(discarded, ignore_errors=True)
+
+    def _replaced(self, artifact: str, output_hash: str) -> Path:
+        return self.root / f"{artifact}@{output_hash[:12]}"

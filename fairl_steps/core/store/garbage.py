@@ -1,0 +1,102 @@
+"""Finds what a store no longer needs, for every experiment that uses it."""
+
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fairl_steps.core.files import read_json, read_json_or
+from fairl_steps.core.plan.graph import Plan
+from fairl_steps.core.store.artifacts import MANIFEST, Store, read_manifest
+from fairl_steps.core.store.links import PATTERNS
+from fairl_steps.core.store.locks import is_held, try_lock
+from fairl_steps.core.store.records import RECORDS, is_live
+
+
+@dataclass
+class Needs:
+    """Names of folders, in the store and in scratch."""
+
+    # What is linked or running, or cannot be made again without training.
+    kept: set[str] = field(default_factory=set)
+    # Every job of each experiment's last plan. An unfinished one goes on from its checkpoints.
+    planned: set[str] = field(default_factory=set)
+    anything_runs: bool = False
+    # The records of experiments whose folders cannot be seen from here, with those folders.
+    missing: dict[Path, Path] = field(default_factory=dict)
+
+
+def _linked(folder: Path) -> set[str]:
+    return {Path(os.readlink(link)).name for pattern in PATTERNS for link in folder.glob(pattern) if link.is_symlink()}
+
+
+def needs_of(plan: Plan, forget_missing: bool) -> Needs:
+    """The plan's own jobs count too, since the last run may have been a trial of other settings."""
+    store, needs = plan.store, Needs(planned=set(plan.jobs))
+    for folder in plan.results.glob("*/"):
+        needs.kept |= _linked(folder) if folder.resolve() != store.root.resolve() else set()
+    for file in (store.root / RECORDS).glob("*.json"):
+        record = read_json(file)
+        folder = Path(os.path.normpath(store.root.resolve() / record["folder"]))
+        visible = os.access(folder, os.R_OK | os.X_OK)
+        if not visible:
+            needs.missing[file] = folder
+            if forget_missing:
+                continue
+        needs.planned.update(record["planned"])
+        needs.kept |= _linked(folder) if visible else set()
+        if not visible or is_live(folder):
+            needs.kept.update(record["planned"])
+            needs.anything_runs |= visible
+    for work in plan.scratch.glob("*-*"):
+        if is_held(store.lock_file(work.name)):  # It may have been started by hand.
+            needs.kept |= {work.name, *read_json_or(work / "parents.json", {})}
+            needs.anything_runs = True
+    needs.kept |= {artifact for artifact in needs.planned if not artifact.startswith("merge-")}
+
+    waiting, seen = list(needs.kept), set(needs.kept)
+    while waiting:
+        for parent, build in (store.manifest(waiting.pop()) or {}).get("parents", {}).items():
+            if (name := store.build_of(parent, build).name) not in seen:
+                seen.add(name)
+                waiting.append(name)
+    # An adapter is loaded on its parent's adapter, so no result needs the merge that it was trained on.
+    needs.kept |= {name for name in seen if not name.startswith("merge-")}
+    return needs
+
+
+def garbage(plan: Plan, needs: Needs) -> dict[Path, str]:
+    """Each folder that can go, with what it is."""
+    found = {}
+    for folder in sorted(plan.store.root.glob("[!.]*-*/")):
+        if folder.name not in needs.kept and (folder / MANIFEST).exists():
+            kind = "merge cache" if folder.name.startswith("merge-") else "unlinked"
+            found[folder] = f"{kind}: {(read_manifest(folder) or {}).get('name')}"
+    for work in sorted(plan.scratch.glob("*-*/")):
+        # Stores may share a scratch folder, and a job of another store takes no lock in this one.
+        is_ours = read_json_or(work / "store.json", None) == os.path.relpath(plan.store.root.resolve(), work.resolve())
+        if is_ours and work.name not in needs.planned | needs.kept:
+            found[work] = "abandoned checkpoints" if any(work.glob("checkpoint-*")) else "abandoned work"
+    if not needs.anything_runs:
+        found |= dict.fromkeys(plan.store.root.glob(".discarded-*"), "left by a kill")
+        if plan.scratch.resolve().is_relative_to(plan.store.root.resolve()):
+            found |= dict.fromkeys(plan.scratch.glob("tokens/"), "token cache")
+    return found
+
+
+def size_of(folder: Path) -> int:
+    """The bytes that deleting it would free. A file that is also linked from elsewhere frees none."""
+    files = (file.stat() for file in folder.rglob("*") if file.is_file())
+    return sum(status.st_size for status in files if status.st_nlink == 1)
+
+
+def delete(store: Store, folder: Path) -> bool:
+    """Unless a job has taken it up meanwhile. It is renamed first, so that no half of it can pass for a result."""
+    if (lock := try_lock(store.lock_file(folder.name.partition("@")[0]))) is None:
+        return False
+    with lock:
+        discarded = (
+            folder if folder.name.startswith(".") else folder.rename(folder.with_name(f".discarded-gc-{folder.name}"))
+        )
+        shutil.rmtree(discarded)
+    return True

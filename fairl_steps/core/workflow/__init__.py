@@ -1,0 +1,1 @@
+"""A run through Snakemake: its rules, its receipts and what the terminal shows."""

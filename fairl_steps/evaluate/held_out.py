@@ -1,0 +1,26 @@
+"""The tokens that held-out loss is measured on."""
+
+from typing import Any
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.settings.tasks import Loss
+from fairl_steps.core.specs import TaskSpec
+from fairl_steps.lib.data.chat import Chat, Sequence
+from fairl_steps.lib.data.examples import Encoding, demonstration
+from fairl_steps.lib.data.stored import task_rows
+from fairl_steps.lib.data.values import Row, RowCounts, describe
+from fairl_steps.train.stage_data import encode_rows
+
+
+def held_out_sequences(
+    spec: TaskSpec, settings: Loss, chat: Chat
+) -> tuple[list[Row], list[list[Sequence]], dict[str, Any]]:
+    """The rows that SFT could train on, the sequences of each, and a report of what became of the others."""
+    rows, groups, tally = [], [], RowCounts()
+    read, encoding = task_rows(spec.store, spec.data, settings), Encoding(settings.max_length, "truncate")
+    for row, examples in encode_rows(read, spec.data, chat, demonstration, encoding, tally):
+        rows.append(row)
+        groups.append([sequence for example in examples for sequence in example.sequences])
+    if not rows:
+        raise UserError(f"no row of data.{spec.data.name} has a reply to score: {describe(tally.report())}")
+    return rows, groups, tally.report()

@@ -1,0 +1,153 @@
+"""Prepares multiple-choice questions: {"subject", "question", "choices", "answer": <index of the right choice>}."""
+
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
+
+from fairl_steps.core.errors import UserError, brief, suggest
+from fairl_steps.core.files import write_jsonl
+from fairl_steps.core.settings.formats import MMLU_FILE, format_of
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.core.settings.tasks import MultipleChoice
+from fairl_steps.core.specs import Source
+from fairl_steps.lib.data import tables
+from fairl_steps.lib.data.messages import parsed
+from fairl_steps.lib.data.readers import Rows, Spelling, read_file, read_rows
+from fairl_steps.lib.data.text_files import NOT_TEXT
+from fairl_steps.lib.data.values import Row, RowCounts, as_text
+
+LETTERS = ascii_uppercase[:10]
+respell = Spelling(["question", "choices", "answer", "subject", *LETTERS])
+KNOWN = set(respell.expected)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return cells[: max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)]
+
+
+def _is_bare_question(cells: list[str]) -> bool:
+    cells = _trimmed(cells)
+    return len(cells) > 3 and cells[-1].strip().upper() in set(LETTERS[: len(cells) - 2])
+
+
+def _file_rows(path: Path, tally: RowCounts) -> Rows:
+    """Rows of a file with a header, or of one in MMLU's layout, which has none: question, choices, letter."""
+    if format_of(path) not in ("csv", "tsv"):
+        yield from read_file(path, Data(path=str(path)), KNOWN, tally)
+        return
+
+    def is_header(cells: list[str]) -> bool:
+        return tables.known_cells(cells, {"question", "answer"}) == 2
+
+    records = tables.csv_records(
+        path, None, None, lambda cells: 2 * is_header(cells) or _is_bare_question(cells), tally
+    )
+    filled = [(line, cells) for line, cells in records if any(cell.strip() for cell in cells)]
+    if any(is_header(cells) for _, cells in filled[: tables.SEARCHED_FOR_HEADER]):
+        yield from tables.under_header(iter(filled), path, KNOWN, tally, ragged=False)
+        return
+    filled = [(line, _trimmed(cells)) for line, cells in filled]
+    while len(filled) > 1 and len(filled[0][1]) == 1:
+        tally.notes["lines above the questions, skipped"] += 1
+        del filled[0]
+    for line, cells in filled:
+        if not _is_bare_question(cells) or len(cells) != len(filled[0][1]):
+            expected = "a question, as many choices as in every other row, and the right one's letter"
+            raise UserError(
+                f"{path}, line {line}: without a header each row holds {expected}, but this is {brief(cells)}."
+            )
+        yield f"line {line}", {"question": cells[0], "choices": cells[1:-1], "answer": cells[-1]}
+
+
+def _question(row: Row, subject: str) -> Row:
+    row = respell(row)
+    if "choices" in row:
+        choices = parsed(row["choices"], "choices")
+    else:
+        choices = [row[letter] for letter in LETTERS if letter in row]
+        while choices and choices[-1] in (None, ""):
+            choices.pop()
+    if not (
+        row.get("question") and "answer" in row and isinstance(choices, list) and 2 <= len(choices) <= len(LETTERS)
+    ):
+        needed = "`question`, `answer`, and 2 to 10 choices as `choices` or as `A`, `B`, ..."
+        raise UserError(f"a question needs {needed}, but this row is {brief(row, 120)}.")
+    choices = [as_text(choice, "choices") for choice in choices]
+    given = as_text(row["answer"], "answer").strip().upper()
+    indices = {name: n for n in range(len(choices)) for name in (LETTERS[n], str(n))}
+    if given not in indices:
+        raise UserError(
+            f"'answer' is {brief(row['answer'])}. Give a letter, A to {LETTERS[len(choices) - 1]}, or an index from 0."
+        )
+    question = as_text(row["question"], "question")
+    try:
+        "".join([question, *choices]).encode()
+    except UnicodeEncodeError:
+        raise UserError(f"this row is not valid UTF-8. {NOT_TEXT.partition(',')[0]}.") from None
+    subject = as_text(row.get("subject"), "subject") or subject
+    return {"subject": subject, "question": question, "choices": choices, "answer": indices[given]}
+
+
+def _files(source: Source, settings: MultipleChoice, split: str) -> dict[Path, str]:
+    """The files of a split, each with its subject."""
+    named = {Path(path): MMLU_FILE.fullmatch(Path(path).name) for path in source.files}
+    splits = {path: name["split"].lower() for path, name in named.items() if name}
+    if Path(source.path).is_dir():
+        if stray := [path for path in named if path not in splits and path.parent.name in ("dev", "val", "test")]:
+            raise UserError(f"{stray[0]} is not named like anatomy_test.csv, so its subject is unknown. Rename it.")
+        paths = [path for path in splits if split.startswith(splits[path])]
+    else:
+        if settings.changed("split"):
+            raise UserError("`split` has no effect on a file. Remove it.")
+        examples = [path for path in splits if splits[path] == "dev"] if len(named) > 1 else []
+        paths = examples if split == "dev" else [path for path in named if path not in examples]
+    subjects = {path: name["subject"] for path, name in named.items() if name}
+    wanted = [path for path in paths if not settings.subjects or subjects.get(path) in (None, *settings.subjects)]
+    return {path: subjects.get(path, "general knowledge") for path in wanted}
+
+
+def _split(source: Source, settings: MultipleChoice, split: str, tally: RowCounts) -> Iterator[Row]:
+    rows: Iterator[tuple[str, Row, str]]
+    if source.kind != "files":
+        hub = Data(path=source.path, split=split, subset="all" if settings.task == "mmlu" else None)
+        rows = ((place, row, "general knowledge") for place, row in read_rows(source, hub, KNOWN, tally))
+    else:
+        files = _files(source, settings, split)
+        rows = chain.from_iterable(
+            [(f"{path}, {place}", row, subject) for place, row in _file_rows(path, tally)]
+            for path, subject in files.items()
+        )
+    # Answers such as "2" may be meant as indices, or as the text of a choice.
+    all_are_choices, misread = True, None
+    for place, row, subject in rows:
+        try:
+            question = _question(row, subject)
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
+        if not settings.subjects or question["subject"] in settings.subjects:
+            yield question
+        given = as_text(respell(row)["answer"], "answer").strip()
+        all_are_choices &= given.isdigit() and given in question["choices"]
+        misread = misread or (question["choices"][question["answer"]] != given and place)
+    if all_are_choices and misread:
+        raise UserError(f"{misread}: each answer could be an index or a choice's text. Give the right one's letter.")
+
+
+def prepare_questions(source: Source, settings: MultipleChoice, output: Path) -> dict[str, Any]:
+    tally = RowCounts()
+    questions = list(_split(source, settings, settings.split, tally))
+    found = {question["subject"] for question in questions}
+    for subject in set(settings.subjects or []) - found:
+        everything = _split(source, settings.model_copy(update={"subjects": None}), settings.split, RowCounts())
+        raise UserError(
+            f"{source.path} has no subject '{subject}'. {suggest(subject, {q['subject'] for q in everything})}"
+        )
+    if not questions:
+        raise UserError(f"{source.path} has no questions. A folder needs files such as test/anatomy_test.csv.")
+    has_examples = source.kind == "files" or settings.task == "mmlu" or settings.shots
+    write_jsonl(output / "questions.jsonl", questions)
+    write_jsonl(output / "examples.jsonl", _split(source, settings, "dev", tally) if has_examples else [])
+    tally.rows_read = len(questions)
+    return {"shape": "multiple choice", **tally.report()}

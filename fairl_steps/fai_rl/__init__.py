@@ -1,1 +1,0 @@
-"""Translates FAI-RL's recipes into configs, and results into the files that its commands wrote."""

@@ -1,0 +1,89 @@
+"""Has a finished model, or an endpoint, answer a job's prompts."""
+
+import math
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.progress import say
+from fairl_steps.core.runtime.layout import Layout
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.core.settings.tasks import Generative
+from fairl_steps.core.specs import EndpointRef, TaskSpec
+from fairl_steps.infer import task_runtime
+from fairl_steps.infer.task_runtime import budget_of, details, dtype_of, load_model
+from fairl_steps.lib.data.chat import Chat, Sequence
+from fairl_steps.lib.data.stored import INDEX, ORIGIN, task_rows
+from fairl_steps.lib.data.values import Dropped, Row
+from fairl_steps.lib.generation import endpoint, vllm
+from fairl_steps.lib.generation.backends import Backend, BuiltIn
+from fairl_steps.lib.generation.next_token import Request
+from fairl_steps.lib.models.adapters import warn_of_rounding
+from fairl_steps.lib.models.loading import context_length, load_chat, load_config, plain_folder, stop_tokens
+from fairl_steps.lib.prefix.likelihood import log_likelihoods
+
+REPLIES_PER_PART = 512
+
+
+def prompted_rows(spec: TaskSpec, settings: Generative, chat: Chat) -> tuple[list[Row], list[Request]]:
+    """A job's rows and their prompts. No row is left out, since scores and responses have to cover them all."""
+    rows, requests = task_rows(spec.store, spec.data, settings), []
+    context = context_length(load_config(spec.weights))
+    for row in rows:
+        try:
+            prompt = chat.prompt(row, spec.data.settings)
+            if context and len(prompt) + settings.max_new_tokens > context:
+                lengths = f"the prompt's {len(prompt)} tokens and max_new_tokens ({settings.max_new_tokens})"
+                raise UserError(f"{lengths} are more than the {context} that the model can read. Shorten one of them.")
+        except (UserError, Dropped) as error:
+            raise UserError(f"data.{spec.data.name} ({row[ORIGIN]}): {error}") from None
+        requests.append(Request(prompt, (spec.seed, row[INDEX])))
+    return rows, requests
+
+
+def _backend(spec: TaskSpec, settings: Sampling, stops: list[int], longest: int) -> Backend:
+    if settings.backend == "builtin":
+        return BuiltIn(load_model(spec), settings, stops, budget_of(spec))
+    engine = {"dtype": details(spec)["precision"], "trust_remote_code": spec.weights.root.trust_remote_code}
+    # Left to itself, vLLM wants memory for the model's whole context.
+    engine["max_model_len"] = longest + settings.max_new_tokens
+    warn_of_rounding(spec.weights, spec.store, dtype_of(spec))
+    gpus = max(1, Layout.current().gpus)
+    return vllm.Offline(plain_folder(spec.weights, spec.store), settings, stops, tensor_parallel_size=gpus, **engine)
+
+
+def generate(spec: TaskSpec, settings: Sampling, chat: Chat, requests: list[Request], samples: int) -> list[list[Row]]:
+    """For each request its samples, such as {"response": "Hi.", "sample": 0, "finish_reason": "stop"}."""
+    stops = stop_tokens(spec.weights, chat)
+    backend = _backend(spec, settings, stops, max(len(request.prompt) for request in requests))
+
+    def sample(number: int, ids: list[int]) -> Row:
+        ended = ids[-1] in stops
+        text = chat.decode(ids[:-1] if ended else ids)
+        return {"response": text, "sample": number, "finish_reason": "stop" if ended else "length"}
+
+    def answer(part: list[Request]) -> list[list[Row]]:
+        groups = backend.generate(part, samples)
+        answers = [[sample(number, reply.ids) for number, reply in enumerate(group)] for group in groups]
+        if isinstance(backend, BuiltIn) and getattr(settings, "confidence", False):
+            texts = [
+                [Sequence.of(r.prompt, reply.ids) for reply in group] for r, group in zip(part, groups, strict=True)
+            ]
+            for row, sums in enumerate(log_likelihoods(backend.model, texts, backend.budget)):
+                for one, reply, total in zip(answers[row], groups[row], sums, strict=True):
+                    one["confidence"] = math.exp(total / len(reply.ids))
+        return answers
+
+    return task_runtime.in_parts(spec, requests, max(1, REPLIES_PER_PART // samples), "prompt", answer)
+
+
+def respond(spec: TaskSpec, settings: Generative) -> list[tuple[Row, list[Row]]]:
+    """Each of the job's rows, with its samples."""
+    if isinstance(spec.model, EndpointRef):
+        rows = task_rows(spec.store, spec.data, settings)
+        answers = endpoint.ask(spec, spec.model.settings, settings, rows, settings.samples)
+    else:
+        chat = load_chat(spec.model)
+        rows, requests = prompted_rows(spec, settings, chat)
+        answers = generate(spec, settings, chat, requests, settings.samples)
+    if cut_off := sum(one["finish_reason"] == "length" for group in answers for one in group):
+        say(f"{cut_off} of {len(rows) * settings.samples} responses reached max_new_tokens ({settings.max_new_tokens})")
+    return list(zip(rows, answers, strict=True))

@@ -1,1 +1,0 @@
-"""What every step shares when it runs: the store, locks, launching and failure records."""

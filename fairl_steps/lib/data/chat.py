@@ -1,0 +1,213 @@
+"""Rows to tokens. Training, inference and evaluation all come through here, so they cannot disagree."""
+
+import json
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from typing import Any
+
+from jinja2 import TemplateError
+
+from fairl_steps.core.errors import UserError, brief
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.lib.data.messages import Message, as_turns, before_reply, conversation, says_nothing
+from fairl_steps.lib.data.stored import RAW
+from fairl_steps.lib.data.values import Dropped, Row
+
+# Some templates print today's date, which would make every day's tokens differ.
+TEMPLATE_DATE = datetime(2024, 7, 26)
+
+
+@dataclass
+class Sequence:
+    ids: list[int]
+    trained: list[bool]
+
+    @classmethod
+    def of(cls, prompt: list[int], reply: list[int]) -> "Sequence":
+        return cls(prompt + reply, [False] * len(prompt) + [True] * len(reply))
+
+
+@cache
+def _dated(template: str) -> str:
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: json.dumps(TEMPLATE_DATE.strftime(found[2])), template)
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\W+", "", text)
+
+
+class Chat:
+    """A tokenizer with its chat template, if it has one."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.notes: Counter[str] = Counter()
+        self.adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        self.end_of_turn: int = self._end_of_turn()
+        added = tokenizer.added_tokens_decoder
+        marks = [
+            t.content for n, t in added.items() if (t.special and n != tokenizer.unk_token_id) or n == self.end_of_turn
+        ]
+        self.special = re.compile("|".join(map(re.escape, marks)) or "(?!)")
+
+    def _end_of_turn(self) -> int:
+        """The token that the template closes a reply with, or else the EOS."""
+        if self.tokenizer.chat_template:
+            try:
+                text = self.render([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Bye"}])
+            except Dropped as error:
+                raise UserError(f"{error}, on the simplest chat. Check `chat_template`.") from None
+            for token in self.encode(text.rpartition("Bye")[2]):
+                added = self.tokenizer.added_tokens_decoder.get(token)
+                if added and added.content.strip() and token != self.tokenizer.unk_token_id:
+                    return token
+        for token in (self.tokenizer.eos_token_id, self.tokenizer.sep_token_id):
+            if token is not None:
+                return int(token)
+        raise UserError("the tokenizer has no EOS token, so a reply could never end.")
+
+    def render(self, messages: list[Message], tools: Any = None, ask: bool = False) -> str:
+        try:
+            template = _dated(self.tokenizer.get_chat_template(tools=tools))
+            text: str = self.tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=template, add_generation_prompt=ask, tokenize=False
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise Dropped(f"the chat template fails: {error}") from None
+        return text
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Text outside any template: with the BOS that the tokenizer adds, but once, and with nothing at the end."""
+        ids, bos = self.encode(text), self.tokenizer.bos_token_id
+        return [bos, *ids] if self.adds_bos and ids[:1] != [bos] else ids
+
+    def continuation(self, prompt: str, text: str) -> list[int]:
+        """The tokens of `text` after `prompt`, whose own tokens stay those that inference would give it."""
+        # Encoded alone, the text might gain a leading space; a line break is the next best thing to its real prompt.
+        for before in (prompt[-64:], "\n"):
+            start, whole = self.encode(before), self.encode(before + text)
+            if whole[: len(start)] == start:
+                return whole[len(start) :]
+        return self.encode(text)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def is_plain(self, row: Row, data: Data) -> bool:
+        """Whether a row is joined as it is, without the chat template."""
+        if data.chat and not row.get(RAW) and self.tokenizer.chat_template:
+            return False
+        if not isinstance(row.get("prompt"), str) or row.get("system") or row.get("tools"):
+            if not data.chat:
+                raise UserError("this row is a chat, so `chat: false` cannot apply. Remove that.")
+            raise UserError(
+                "this row is a chat, but the model has no chat template. Set the model's `chat_template: plain`."
+            )
+        if data.chat and not row.get(RAW):
+            self.notes["used as plain text, since the model has no chat template"] += 1
+        return True
+
+    def opening(self, row: Row, data: Data, reply: str | list[Message] | None = None) -> list[Message]:
+        """A row's messages with its system prompt, followed by `reply`. Text that would forge a turn is caught here."""
+        messages = conversation(row) + as_turns(reply or [], "assistant")
+        if data.special_tokens != "allow" and (found := self.special.search(repr([messages, row.get("tools")]))):
+            if data.special_tokens == "drop":
+                raise Dropped("holds a special token")
+            raise UserError(
+                f"the text holds {found[0]}, a special token that would end or forge a turn. If the prompts are "
+                "already marked up, set `chat: false` on the data; otherwise set `special_tokens` to drop or allow."
+            )
+        return messages
+
+    def ask(self, messages: list[Message], tools: Any) -> str:
+        if not messages:
+            raise Dropped("begins with the assistant's turn")
+        text = self.render(messages, tools, ask=True)
+        # Templates may shorten earlier replies on purpose, as by leaving out their reasoning.
+        self._check_kept([turn for turn in messages if turn["role"] != "assistant"], tools, text)
+        return text
+
+    def prompt(self, row: Row, data: Data) -> list[int]:
+        """The tokens that a model answers. A chat's last reply is left for it to give."""
+        if not (row.get("prompt") or row.get("messages")):
+            return self.encode_plain(row["text"])
+        if self.is_plain(row, data):
+            return self.encode_plain(row["prompt"])
+        messages = self.opening(row, data)
+        return self.encode(self.ask(before_reply(messages), row.get("tools")))
+
+    def sequences(self, row: Row, data: Data, reply: str | list[Message] | None) -> list[Sequence]:
+        """A row with `reply` marked for training, or with each of the assistant's turns if `reply` is None.
+
+        Each reply follows exactly the prompt that inference would give it. Mostly that makes one sequence; where the
+        template rewrites earlier turns it makes several, whose common beginning is still computed once.
+        """
+        if self.is_plain(row, data):
+            if not isinstance(reply, str):
+                raise UserError("the reply is a list of messages, which needs a chat template.")
+            ids = self.continuation(row["prompt"], reply)
+            ending = [] if ids[-1:] == [self.end_of_turn] else [self.end_of_turn]
+            return [Sequence.of(self.encode_plain(row["prompt"]), ids + ending)]
+        messages = self.opening(row, data, reply)
+        first = 0 if reply is None else len(messages) - len(as_turns(reply, "assistant"))
+        sequences: list[Sequence] = []
+        for turn in range(first, len(messages)):
+            if messages[turn]["role"] != "assistant" or messages[turn].get("weight") == 0 or turn == 0:
+                continue
+            if says_nothing(messages[turn : turn + 1]):
+                self.notes["empty replies, not trained on"] += 1
+                continue
+            sequence = self._exchange(messages[: turn + 1], row.get("tools"))
+            if sequences and sequence.ids[: len(sequences[-1].ids)] == sequences[-1].ids:
+                earlier = sequences.pop()
+                sequence.trained[: len(earlier.ids)] = earlier.trained
+            sequences.append(sequence)
+        if not sequences:
+            raise Dropped("no reply to train on")
+        return sequences
+
+    def _exchange(self, messages: list[Message], tools: Any) -> Sequence:
+        prompt, whole = self.ask(messages[:-1], tools), self.render(messages, tools)
+        # Where the template's cue for a reply is not how it writes a finished one, the reply begins where they part.
+        parting = len(os.path.commonprefix([prompt, whole]))
+        if parting < len(prompt):
+            cue = prompt[len(os.path.commonprefix([prompt, self.render(messages[:-1], tools)])) :]
+            if cue and (found := whole.rfind(cue)) > parting:
+                parting = found + len(cue)
+            else:
+                prompt = prompt[:parting]
+                self.notes["replies whose prompt the template ends differently at inference"] += 1
+        self._check_kept(messages[-1:], None, whole[max(0, parting - 16) :])
+        reply = self.continuation(prompt, whole[parting:])
+        if self.end_of_turn in reply:
+            reply = reply[: len(reply) - reply[::-1].index(self.end_of_turn)]
+        elif not (reply and reply[-1] in self.tokenizer.added_tokens_decoder):
+            reply.append(self.end_of_turn)
+        return Sequence.of(self.encode(prompt), reply)
+
+    def scored(self, row: Row, data: Data, reply: str | list[Message]) -> list[int]:
+        """A prompt and its reply as a reward model reads them: the whole chat, as `apply_chat_template` gives it."""
+        if self.is_plain(row, data):
+            return self.sequences(row, data, reply)[0].ids
+        messages = self.opening(row, data, reply)
+        text = self.render(messages, row.get("tools"))
+        self._check_kept([turn for turn in messages[:-1] if turn["role"] != "assistant"] + messages[-1:], None, text)
+        return self.encode(text)
+
+    def _check_kept(self, messages: list[Message], tools: Any, text: str) -> None:
+        pieces = [(f"{m['role']} message", piece) for m in messages for piece in re.split("</?think>", m["content"])]
+        pieces += [("tool call", call["function"]["name"]) for m in messages for call in m.get("tool_calls", [])]
+        pieces += [("tool", tool["function"].get("name", "")) for tool in tools or []]
+        for what, piece in pieces:
+            spellings = (piece, json.dumps(piece), json.dumps(piece, ensure_ascii=False))
+            if piece.strip() not in text and not any(_letters(spelling) in _letters(text) for spelling in spellings):
+                fix = "Give the model a `chat_template` that keeps it, such as qwen2_5, or remove it from the data."
+                raise UserError(f"the chat template leaves out this row's {what} {brief(piece)}. {fix}")

@@ -1,0 +1,115 @@
+"""Streams the rows of any source, each with the place that it came from."""
+
+import datetime
+import decimal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fairl_steps.core.errors import Outage, UserError, suggest
+from fairl_steps.core.settings.formats import FORMATS, format_of
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.core.specs import Source
+from fairl_steps.lib.data import tables, text_files
+from fairl_steps.lib.data.values import Number, Row, RowCounts, check_expansion
+
+Rows = Iterator[tuple[str, Row]]
+
+
+def _plain(value: Any) -> Any:
+    """An Arrow value as JSON can hold it."""
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, decimal.Decimal):
+        return Number(str(value))
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, float) and value != value:
+        return None
+    return value if value is None or isinstance(value, str | int | float) else f"<{type(value).__name__}>"
+
+
+def _parquet(path: Path) -> Rows:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from fairl_steps.lib.data.stored import decode
+
+    try:
+        file = pq.ParquetFile(path)
+        groups = (file.metadata.row_group(n) for n in range(file.num_row_groups))
+        check_expansion(path, path.stat().st_size, sum(group.total_byte_size for group in groups))
+        rows = (row for batch in file.iter_batches(256) for row in decode(batch))
+        yield from ((f"row {number}", _plain(row)) for number, row in enumerate(rows, 1))
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _dataset(source: Source, settings: Data) -> Rows:
+    import datasets
+
+    split = settings.split or "train"
+    try:
+        if source.kind == "hub":
+            # Streaming reads no further than `limit`, and keeps no second copy of the data.
+            loaded = datasets.load_dataset(source.path, settings.subset, revision=source.revision, streaming=True)
+        else:
+            loaded = datasets.load_from_disk(source.path)
+        if isinstance(loaded, dict):
+            if split not in loaded:
+                raise UserError(f"{source.path} has no split '{split}'. {suggest(split, map(str, loaded))}")
+            loaded = loaded[split]
+        elif settings.split:
+            raise UserError(f"{source.path} has no splits, so `split` has no effect. Remove it.")
+        yield from ((f"{source.path}, row {number}", _plain(row)) for number, row in enumerate(loaded, 1))
+    except (ValueError, FileNotFoundError) as error:
+        raise UserError(f"{source.path} cannot be loaded: {error}") from None
+    except (ConnectionError, TimeoutError) as error:
+        raise Outage(f"{source.path} could not be downloaded ({type(error).__name__}).") from None
+
+
+def read_file(path: Path, settings: Data, known: set[str], tally: RowCounts) -> Rows:
+    """`known` holds the column names to expect, in lower case. They tell a header from a title."""
+    kind = format_of(path)
+    applies = {"separator": ("csv", "tsv"), "sheet": ("xlsx",), "text_rows": ("text",)}
+    for name, kinds in (applies | {"encoding": ("csv", "tsv", "json", "text")}).items():
+        if settings.changed(name) and kind not in kinds:
+            raise UserError(f"`{name}` has no effect on {path}. Remove it.")
+    if kind == "json":
+        return text_files.read_json_rows(path, settings.encoding, known)
+    if kind == "text":
+        return text_files.read_plain(path, settings.encoding, settings.text_rows)
+    if kind == "parquet":
+        return _parquet(path)
+    if kind == "xlsx":
+        return tables.under_header(tables.sheet_records(path, settings.sheet), path, known, tally, ragged=True)
+    if kind in ("csv", "tsv"):
+        records = tables.csv_records(
+            path, settings.encoding, settings.separator, lambda cells: tables.known_cells(cells, known), tally
+        )
+        return tables.under_header(records, path, known, tally, ragged=False)
+    raise UserError(f"{path}: the name does not tell its format. End it with one of {', '.join(FORMATS)}.")
+
+
+def read_rows(source: Source, settings: Data, known: set[str], tally: RowCounts) -> Rows:
+    if source.kind != "files":
+        yield from _dataset(source, settings)
+        return
+    for path in map(Path, source.files):
+        yield from ((f"{path}, {place}", row) for place, row in read_file(path, settings, known, tally))
+
+
+class Spelling:
+    """Respells column names that differ from expected ones only by letter case or outer spaces."""
+
+    def __init__(self, expected: list[str]) -> None:
+        self.expected = {name.strip().lower(): name for name in expected}
+
+    def __call__(self, row: Row) -> Row:
+        respelled = {}
+        for name, value in row.items():
+            proper = self.expected.get(name.strip().lower(), name)
+            respelled[name if proper in row or proper in respelled else proper] = value
+        return respelled

@@ -1,0 +1,97 @@
+"""Values as their file wrote them, and the limits on what a file may hold."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from fairl_steps.core.errors import UserError, brief
+
+Row = dict[str, Any]
+
+MAX_ROW_BYTES = 16 << 20
+MAX_NESTING = 50
+MAX_EXPANSION = 200
+ALWAYS_EXPANDABLE = 64 << 20
+
+
+class Number(float):
+    """A number that remembers its spelling, so that 1.50 does not reach the model as 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "Number":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+class Unclear(str):
+    """A spreadsheet cell that shows something other than what it stores."""
+
+
+class Dropped(Exception):
+    """This row is left out, and counted under the reason given."""
+
+
+@dataclass
+class RowCounts:
+    """What became of the rows that were read."""
+
+    rows_read: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    first_dropped: dict[str, str] = field(default_factory=dict)
+    notes: Counter[str] = field(default_factory=Counter)
+
+    def drop(self, reason: str, place: str) -> None:
+        self.dropped[reason] += 1
+        self.first_dropped.setdefault(reason, place)
+
+    @property
+    def rows_kept(self) -> int:
+        return self.rows_read - self.dropped.total()
+
+    def report(self) -> dict[str, Any]:
+        counts = {"dropped": dict(self.dropped), "first_dropped": self.first_dropped, "notes": dict(self.notes)}
+        return {"rows_read": self.rows_read, "rows_kept": self.rows_kept, **counts}
+
+
+def describe(report: dict[str, Any]) -> str:
+    """A tally's report, in lines for the user."""
+    lines = [f"kept {report['rows_kept']:,} of {report['rows_read']:,} rows"]
+    for reason, count in report["dropped"].items():
+        lines.append(f"  dropped {count:,}: {reason} (first at {report['first_dropped'][reason]})")
+    return "\n".join(lines + [f"  note: {note} ({count:,})" for note, count in report["notes"].items()])
+
+
+def as_text(value: Any, name: str) -> str:
+    """The value of the field `name`, which has to be text or a number."""
+    if isinstance(value, Unclear):
+        raise UserError(f"'{name}' is a cell that stores {value} but shows something else. Format the column as text.")
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, Number):
+        return value.text
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    raise UserError(f"'{name}' should be text, but is {brief(value)}.")
+
+
+def check_nesting(value: Any, depth: int = 0) -> None:
+    if depth > MAX_NESTING:
+        raise UserError(f"this row is nested more than {MAX_NESTING} deep, which is the limit.")
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, dict | list):
+            check_nesting(item, depth + 1)
+
+
+def check_expansion(name: object, packed: int, unpacked: int) -> None:
+    if unpacked > max(ALWAYS_EXPANDABLE, MAX_EXPANSION * packed):
+        raise UserError(
+            f"{name} unpacks to over {MAX_EXPANSION} times its size, which is the limit. Unpack it yourself."
+        )
+
+
+def too_large(place: str) -> UserError:
+    causes = "Is a quote left open, or are all the rows inside one object? Then save them one to a line."
+    return UserError(f"{place}: this row is over {MAX_ROW_BYTES >> 20} MB, which is the limit. {causes}")

@@ -1,0 +1,1 @@
+"""Generating text: the built-in sampler, vLLM and endpoints."""

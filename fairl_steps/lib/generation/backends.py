@@ -1,0 +1,76 @@
+"""The one interface through which rollouts, inference and evaluation generate text, and its built-in back end."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.lib.generation.next_token import Request, pick
+from fairl_steps.lib.generation.sampler import Sampler
+from fairl_steps.lib.prefix.forward import is_shared, padded
+
+
+@dataclass
+class Reply:
+    # With the stop token, if the reply reached one.
+    ids: list[int]
+    # Given by a back end whose probabilities are not exactly the trained model's.
+    log_probs: list[float] | None = None
+
+
+class Backend(Protocol):
+    def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
+        """For each request, in order, its replies."""
+
+
+@dataclass
+class BuiltIn:
+    model: Any
+    settings: Sampling
+    stops: list[int]
+    budget: int
+
+    def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
+        if not requests:
+            return []
+        if is_shared(self.model):
+            groups = Sampler(self.model, requests, replies, self.settings, self.stops).run(self.budget)
+        else:
+            size = max(1, self.settings.concurrency // replies)
+            groups = [g for n in range(0, len(requests), size) for g in self._stock(requests[n : n + size], replies)]
+        return [[Reply(ids) for ids in group] for group in groups]
+
+    @torch.no_grad()
+    def _stock(self, requests: list[Request], replies: int) -> list[list[list[int]]]:
+        """Transformers runs the model, and fairl picks the tokens, so that both paths sample alike."""
+        settings, device = self.settings, self.model.device
+        prompts = [request.prompt for request in requests for _ in range(replies)]
+        # Padded with each prompt's own first token, so that the padding adds nothing to the tokens seen.
+        width = max(map(len, prompts))
+        input_ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        mask = padded([[1] * len(prompt) for prompt in prompts], 0, left=True).to(device)
+        draws = torch.cat([request.draws(replies, settings.max_new_tokens) for request in requests]).to(device)
+
+        def force(ids: Tensor, logits: Tensor) -> Tensor:
+            made = ids.shape[1] - width
+            seen = None
+            if settings.repetition_penalty != 1:
+                seen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, ids, True)
+            tokens = pick(logits, settings, self.stops, ids.new_full((len(ids),), made), seen, draws[:, made])
+            return torch.zeros_like(logits).scatter(1, tokens[:, None], 1)
+
+        published = self.model.generation_config
+        self.model.generation_config = GenerationConfig(
+            max_new_tokens=settings.max_new_tokens, eos_token_id=self.stops, pad_token_id=self.stops[0], use_cache=True
+        )
+        try:
+            output = self.model.generate(input_ids, attention_mask=mask, logits_processor=[force], synced_gpus=False)
+        finally:
+            self.model.generation_config = published
+        rows = output[:, width:].tolist()
+        ends = [next((n for n, token in enumerate(row, 1) if token in self.stops), len(row)) for row in rows]
+        trimmed = [row[:end] for row, end in zip(rows, ends, strict=True)]
+        return [trimmed[n : n + replies] for n in range(0, len(trimmed), replies)]

@@ -1,0 +1,80 @@
+"""The sampler's keys and values, and a new token's attention over them.
+
+At one token for each reply, an operation costs more to start than to do. So whatever the layers have in common is
+worked out once in a step, and everything is kept in the shape that the products take.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairl_steps.lib.prefix.attention import Options, capped
+
+
+@dataclass
+class Places:
+    """Where a step's rows belong, for all layers of one kind. A cell is one reply under one key head of one slot."""
+
+    # For each row and key head: its cell, and the place of its token among all the cells' tokens.
+    cells: Tensor
+    tokens: Tensor
+    # What may not be attended to: [slots * key heads, 1, cached tokens].
+    hidden: Tensor
+
+
+class Cache:
+    """Allocated once for each layer. A slot holds one prompt, and its replies."""
+
+    def __init__(self, slots: int, replies: int, prompt_size: int, reply_size: int) -> None:
+        self.slots, self.replies, self.prompt_size, self.reply_size = slots, replies, prompt_size, reply_size
+        # By layer, keys and values: [slots * key heads, tokens, size] and [cells, tokens, size].
+        self.of_prompts: dict[Any, list[Tensor]] = {}
+        self.of_replies: dict[Any, list[Tensor]] = {}
+
+    def store_prompts(self, layer: Any, key: Tensor, value: Tensor, places: Tensor) -> None:
+        """`places` has three rows: for each token of the prompts its slot, its position and its node."""
+        heads, size = key.shape[1:]
+        if layer not in self.of_prompts:
+            self.of_prompts[layer] = list(key.new_zeros(2, self.slots * heads, self.prompt_size, size))
+            self.of_replies[layer] = list(key.new_zeros(2, self.slots * heads * self.replies, self.reply_size, size))
+        slot, position, node = places.to(key.device)
+        for cached, states in zip(self.of_prompts[layer], (key, value), strict=True):
+            cached.unflatten(0, (-1, heads))[slot, :, position] = states[node]
+
+    def begin_step(self, rows: Tensor, to_prompt: Tensor, to_reply: Tensor) -> None:
+        """`rows` has each row's slot, reply and place in it. The others have, for each slot in use, how far back each
+        cached token lies, which is negative where there is none."""
+        self.rows, self.widths = rows, [to_prompt.shape[1], to_reply.shape[1]]
+        self.distance = torch.cat([to_prompt, to_reply], 1)
+        self.places: dict[Any, Places] = {}
+
+    def _places(self, key: Tensor, window: int | None) -> Places:
+        heads = key.shape[1]
+        if (kind := (heads, window, key.device)) not in self.places:
+            slot, reply, position = self.rows.to(key.device)[:, :, None]
+            cells = (slot * heads + torch.arange(heads, device=key.device)) * self.replies + reply
+            distance = self.distance.to(key.device)[:, None].expand(-1, heads, -1).flatten(0, 1)[:, None]
+            hidden = (distance < 0) | (distance >= window) if window else distance < 0
+            self.places[kind] = Places(cells.flatten(), (cells * self.reply_size + position).flatten(), hidden)
+        return self.places[kind]
+
+    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        places, size, group = self._places(key, options.window), key.shape[2], query.shape[1] // key.shape[1]
+        for cached, states in zip(self.of_replies[layer], (key, value), strict=True):
+            cached.view(-1, size).index_copy_(0, places.tokens, states.reshape(-1, size))
+        prompts = places.hidden.shape[0]
+        cells, queries = prompts * self.replies, query.reshape(-1, group, size)
+        prompt_keys, prompt_values = (cached[:prompts, : self.widths[0]] for cached in self.of_prompts[layer])
+        reply_keys, reply_values = (cached[:cells, : self.widths[1]] for cached in self.of_replies[layer])
+        queries = query.new_zeros(cells, group, size).index_copy_(0, places.cells, queries * options.scale)
+        # All of a slot's replies meet their prompt in one product.
+        to_prompt = torch.bmm(queries.view(prompts, -1, size), prompt_keys.mT)
+        to_reply = torch.bmm(queries, reply_keys.mT).view(prompts, -1, self.widths[1])
+        scores = capped(torch.cat([to_prompt, to_reply], 2), options.softcap)
+        scores.masked_fill_(places.hidden, torch.finfo(scores.dtype).min)
+        on_prompt, on_reply = scores.softmax(2).to(value.dtype).split_with_sizes(self.widths, 2)
+        output = torch.bmm(on_prompt, prompt_values).view(cells, group, size)
+        output = torch.baddbmm(output, on_reply.view(cells, group, -1), reply_values)
+        return output.index_select(0, places.cells).view(query.shape)

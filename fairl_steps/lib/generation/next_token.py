@@ -1,0 +1,48 @@
+"""Picks next tokens. Each reply has random numbers of its own, so neither batching nor sharding changes it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fairl_steps.core.settings.generation import Sampling
+
+
+@dataclass
+class Request:
+    prompt: list[int]
+    # Tells this request's random numbers from all others'.
+    seed: tuple[int, ...]
+
+    def draws(self, replies: int, tokens: int) -> Tensor:
+        """Uniform numbers in (0, 1]: [replies, tokens]."""
+        generators = (np.random.default_rng([reply, len(self.seed), *self.seed]) for reply in range(replies))
+        return torch.from_numpy(1 - np.stack([generator.random(tokens, np.float32) for generator in generators]))
+
+
+def pick(
+    logits: Tensor, settings: Sampling, stops: list[int], made: Tensor, seen: Tensor | None, draws: Tensor
+) -> Tensor:
+    """`made` counts each reply's tokens so far, and `seen` marks the vocabulary that it and its prompt hold."""
+    logits = logits.float()
+    if seen is not None:
+        penalty = settings.repetition_penalty
+        logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+    if settings.min_new_tokens:
+        logits[:, stops] = logits[:, stops].masked_fill((made < settings.min_new_tokens)[:, None], -torch.inf)
+    if not settings.temperature:
+        return logits.argmax(-1)
+    if settings.temperature != 1:
+        logits = logits / settings.temperature
+    if 0 < settings.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(settings.top_k).values[:, -1:], -torch.inf)
+    probs = logits.softmax(-1)
+    if settings.top_p < 1:
+        ranked = probs.sort(descending=True).values
+        last = (ranked.cumsum(-1) < settings.top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[-1] - 1)
+        probs = probs.masked_fill(probs < ranked.gather(-1, last), 0)
+    if settings.min_p:
+        probs = probs.masked_fill(probs < settings.min_p * probs.amax(-1, keepdim=True), 0)
+    cumulative = probs.cumsum(-1)
+    return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])[:, 0].clamp(max=logits.shape[-1] - 1)

@@ -1,0 +1,134 @@
+"""The shared-prefix sampler: a prompt runs once, and its keys and values are kept once for all its replies.
+
+A fixed number of slots each hold one prompt and its replies. A finished reply leaves the batch, and a finished slot
+takes the next prompt.
+"""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.lib.generation.cache import Cache
+from fairl_steps.lib.generation.cuda_graphs import CudaGraphRunner, can_use_cuda_graphs
+from fairl_steps.lib.generation.next_token import Request, pick
+from fairl_steps.lib.models.head import logit_transform
+from fairl_steps.lib.prefix.attention import Options, TreeAttention, capped
+from fairl_steps.lib.prefix.forward import run_backbone
+from fairl_steps.lib.prefix.tree import fold, pack_by_token_budget
+
+
+class Sampler:
+    def __init__(self, model: Any, requests: list[Request], replies: int, settings: Sampling, stops: list[int]) -> None:
+        self.model, self.requests, self.settings, self.stops = model, requests, settings, stops
+        slots = min(len(requests), max(1, settings.concurrency // replies))
+        self.cache = Cache(slots, replies, max(len(request.prompt) for request in requests), settings.max_new_tokens)
+        self.results: list[list[list[int]]] = [[[] for _ in range(replies)] for _ in requests]
+        self.holder = [0] * slots
+        self.live = torch.zeros(slots, replies, dtype=torch.bool)
+        self.last = torch.zeros(slots, replies, dtype=torch.long)
+        self.prompt_lengths, self.made = torch.zeros(2, slots, dtype=torch.long)
+        self.draws = torch.ones(slots, replies, settings.max_new_tokens)
+        self.seen: Tensor | None = None
+        self.graph_runner: CudaGraphRunner | None = None
+        if settings.repetition_penalty != 1:
+            self.seen = torch.zeros(slots, replies, model.config.vocab_size, dtype=torch.bool, device=model.device)
+
+    @torch.no_grad()
+    def run(self, budget: int) -> list[list[list[int]]]:
+        if can_use_cuda_graphs(self.model):
+            self.graph_runner = CudaGraphRunner(self._next_logits, self.model.device)
+        # Longest first, so that the prompts in the slots are of similar length.
+        waiting = deque(sorted(range(len(self.requests)), key=lambda index: -len(self.requests[index].prompt)))
+        while waiting or self.live.any():
+            free = (~self.live.any(1)).nonzero()[:, 0].tolist()
+            # Starting a few prompts at once costs little more than starting one.
+            if waiting and len(free) >= min(len(waiting), len(self.holder) / 8):
+                starting = [(slot, waiting.popleft()) for slot in free[: len(waiting)]]
+                for batch in pack_by_token_budget([[self.requests[index].prompt] for _, index in starting], budget):
+                    self._start([starting[n] for n in batch])
+            else:
+                self._step()
+        self.graph_runner = (
+            None  # It refers back to the sampler, which would keep the cache until a garbage collection.
+        )
+        return self.results
+
+    def _start(self, starting: list[tuple[int, int]]) -> None:
+        backbone, slots = self.model.base_model, torch.tensor([slot for slot, _ in starting])
+        tree = fold([self.requests[index].prompt for _, index in starting])
+        places = []
+        for (slot, index), path in zip(starting, tree.paths, strict=True):
+            request = self.requests[index]
+            self.holder[slot], self.live[slot], self.made[slot], self.prompt_lengths[slot] = index, True, 0, len(path)
+            if self.settings.temperature:
+                self.draws[slot] = request.draws(*self.draws.shape[1:])
+            if self.seen is not None:
+                self.seen[slot] = False
+                self.seen[slot, :, request.prompt] = True
+            places.append(
+                torch.stack([torch.full((len(path),), slot), torch.arange(len(path)), torch.from_numpy(path)])
+            )
+        all_places = torch.cat(places, 1).to(backbone.device)
+        over_tree = TreeAttention(tree, backbone.attention_kernel, backbone.device)
+
+        def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+            self.cache.store_prompts(layer, key, value, all_places)
+            return over_tree(layer, query, key, value, options)
+
+        hidden = run_backbone(backbone, tree.tokens, tree.positions, attend)[[int(path[-1]) for path in tree.paths]]
+        replies = self.live.shape[1]
+        logits = self._logits(hidden).repeat_interleave(replies, 0)
+        self._emit(logits, slots.repeat_interleave(replies), torch.arange(replies).repeat(len(slots)))
+
+    def _step(self) -> None:
+        slot, reply = self.live.nonzero().T
+        slots, replies = self.live.shape
+        extents = [int(slot.max()) + 1, int(self.prompt_lengths[slot].max()), int(self.made[slot].max())]
+        if self.graph_runner is None:
+            inputs = self._inputs(slot, reply, *extents)
+            logits = self._next_logits(*(values.to(self.model.device) for values in inputs))
+        else:
+            # A graph has fixed shapes, so finished replies run along and the sizes are rounded up to a few.
+            least, most = (max(1, 32 // replies), 256, 256), (slots, self.cache.prompt_size, self.cache.reply_size)
+            sizes = zip(extents, least, most, strict=True)
+            extents = [min(high, max(low, 1 << (size - 1).bit_length())) for size, low, high in sizes]
+            every = torch.arange(extents[0] * replies)
+            logits = self.graph_runner(*self._inputs(every // replies, every % replies, *extents))[
+                slot * replies + reply
+            ]
+        self._emit(logits, slot, reply)
+
+    def _inputs(self, slot: Tensor, reply: Tensor, used: int, prompt_width: int, reply_width: int) -> list[Tensor]:
+        prompts, place = self.prompt_lengths[:used, None], (self.made[:used, None] - 1).clamp(min=0)
+        in_prompt = torch.arange(prompt_width)
+        to_prompt = (prompts + place - in_prompt).masked_fill(in_prompt >= prompts, -1)
+        rows = [slot, reply, place[slot, 0].clamp(max=reply_width - 1), self.last[slot, reply]]
+        return [torch.stack([*rows, (prompts + place)[slot, 0]]), to_prompt, place - torch.arange(reply_width)]
+
+    def _next_logits(self, rows: Tensor, to_prompt: Tensor, to_reply: Tensor) -> Tensor:
+        self.cache.begin_step(rows[:3], to_prompt, to_reply)
+        return self._logits(run_backbone(self.model.base_model, rows[3], rows[4], self.cache))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        scale, softcap = logit_transform(self.model.config)
+        logits = self.model.get_output_embeddings()(hidden).to(self.model.device)
+        return capped(logits if scale == 1 else logits * scale, softcap)
+
+    def _emit(self, logits: Tensor, slot: Tensor, reply: Tensor) -> None:
+        made, device = self.made[slot], logits.device
+        seen = None if self.seen is None else self.seen[slot, reply]
+        tokens = pick(
+            logits, self.settings, self.stops, made.to(device), seen, self.draws[slot, reply, made].to(device)
+        )
+        if self.seen is not None:
+            self.seen[slot, reply, tokens] = True
+        self.last[slot, reply] = tokens = tokens.cpu()
+        self.made[slot.unique()] += 1
+        self.live[slot, reply] = ~torch.isin(tokens, torch.tensor(self.stops)) & (
+            made + 1 < self.settings.max_new_tokens
+        )
+        for at, number, token in zip(slot.tolist(), reply.tolist(), tokens.tolist(), strict=True):
+            self.results[self.holder[at]][number].append(token)

@@ -1,0 +1,88 @@
+"""The device and number format of this process, and its place among the job's processes."""
+
+import os
+import platform
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.progress import warn
+from fairl_steps.core.runtime.layout import Layout
+
+T = TypeVar("T")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def device() -> torch.device:
+    return (
+        torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+def claim_device(layout: Layout) -> None:
+    """Check that this process got what the supervisor laid out."""
+    if world_size() != layout.world_size:
+        raise UserError(f"the job should have {layout.world_size} processes, but was started with {world_size()}.")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device())
+        # cuDNN builds and keeps a graph for every shape, and no two branches of a prefix tree have the same.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    elif layout.gpus and torch.version.cuda:
+        raise UserError(
+            f"the job was given {layout.gpus} GPU(s), but torch can use none. Check the driver with nvidia-smi."
+        )
+    elif layout.gpus:
+        warn(f"the job was given {layout.gpus} GPU(s), but this build of torch has no CUDA: running on the CPU.")
+
+
+def precision(asked: str = "auto") -> str:
+    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    if asked == "auto":
+        return "bf16" if has_bf16 else "fp32"
+    if asked == "fp16" and not torch.cuda.is_available():
+        warn("fp16 needs a GPU; using fp32.")
+        return "fp32"
+    return asked
+
+
+def weight_dtype(asked: str, otherwise: str) -> torch.dtype:
+    """The model's `dtype`, or for `auto` that of a precision."""
+    return DTYPES[otherwise] if asked == "auto" else getattr(torch, asked)
+
+
+def token_budget(asked: int | None, learning: bool = False) -> int:
+    """A pass without gradients keeps no activations, so it can take more tokens, and share more of them."""
+    on_gpu = torch.cuda.is_available()
+    return asked or ((8192 if on_gpu else 512) if learning else (16384 if on_gpu else 4096))
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, on every rank."""
+    if not dist.is_initialized():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def barrier() -> None:
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def describe(layout: Layout) -> dict[str, Any]:
+    name = torch.cuda.get_device_name() if torch.cuda.is_available() else f"CPU ({platform.machine()})"
+    processes = {"world_size": world_size(), "nodes": layout.nodes, "strategy": layout.strategy}
+    return {"device": name, "threads": torch.get_num_threads(), **processes}

@@ -1,0 +1,169 @@
+"""Loads tokenizers and plain weights."""
+
+import json
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import read_json, stamp
+from fairl_steps.core.progress import warn
+from fairl_steps.core.specs import ModelRef
+from fairl_steps.core.store.artifacts import MANIFEST
+from fairl_steps.lib.data.chat import Chat
+from fairl_steps.lib.models import hardware
+
+
+def _unloadable(model: ModelRef, error: Exception) -> UserError:
+    if "trust_remote_code" in str(error):
+        return UserError(
+            f"{model.root.path} comes with its own code. To run it, set the model's `trust_remote_code: true`."
+        )
+    return UserError(f"{model.root.path} cannot be loaded: {str(error).strip().splitlines()[0]}")
+
+
+def load_config(model: ModelRef) -> Any:
+    try:
+        return AutoConfig.from_pretrained(model.root.folder, trust_remote_code=model.root.trust_remote_code)
+    except (OSError, ValueError, KeyError) as error:
+        raise _unloadable(model, error) from None
+
+
+def load_chat(model: ModelRef) -> Chat:
+    """A model's tokenizer. It follows from the config alone, so it can be had before the model is trained."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model.root.folder, trust_remote_code=model.root.trust_remote_code)
+    except (OSError, ValueError, KeyError) as error:
+        raise _unloadable(model, error) from None
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise UserError(f"{model.root.path} has no tokenizer files. Save the tokenizer into the same folder.")
+    if model.root.chat_template is not None:
+        tokenizer.chat_template = model.root.chat_template
+    for name, value in model.root.template_variables.items():
+        if not isinstance(tokenizer.chat_template, str) or name not in tokenizer.chat_template:
+            warn(f"the chat template of {model.root.path} has no variable '{name}', so setting it has no effect.")
+            continue
+        # Written into the template, so that the exported model reads chats as it did in training.
+        tokenizer.chat_template = f"{{%- set {name} = {json.dumps(value)} %}}{tokenizer.chat_template}"
+    tokenizer.add_tokens([transformers.AddedToken(token, normalized=False) for token in model.added_tokens])
+    if model.pad_token and model.pad_token not in tokenizer.get_vocab():
+        raise UserError(f"`pad_token` is '{model.pad_token}', which is not a token of {model.root.path}.")
+    tokenizer.pad_token = model.pad_token or tokenizer.pad_token or tokenizer.eos_token
+    return Chat(tokenizer)
+
+
+def stop_tokens(model: ModelRef, chat: Chat) -> list[int]:
+    """Tokens that end a reply: the template's, the tokenizer's, and those that the model was published with."""
+    try:
+        published = transformers.GenerationConfig.from_pretrained(model.root.folder).eos_token_id
+    except (OSError, ValueError):
+        published = None
+    stops = [
+        chat.end_of_turn,
+        chat.tokenizer.eos_token_id,
+        *(published if isinstance(published, list) else [published]),
+    ]
+    return [token for token in dict.fromkeys(stops) if token is not None]
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def snapshot_folder(stage: Path, number: int | None) -> Path:
+    """What holds a stage's adapter/ or model/ at a snapshot. Those after an early stop are its final weights."""
+    steps = read_json(stage / MANIFEST)["snapshots"] if number else []
+    return stage / "snapshots" / f"step-{steps[number - 1]}" if number and number <= len(steps) else stage
+
+
+def plain_folder(model: ModelRef, store: Path) -> Path:
+    if model.merged:
+        return store / model.merged
+    return snapshot_folder(store / model.stage, model.snapshot) / "model" if model.stage else model.root.folder
+
+
+def _quantization(kind: str, dtype: torch.dtype) -> Any:
+    if kind == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def has_score_head(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
+
+
+def load_weights(
+    model: ModelRef,
+    folder: Path,
+    dtype: torch.dtype,
+    *,
+    scorer: bool = False,
+    quantize: str | None = None,
+    attention: str | None = None,
+    **options: Any,
+) -> Any:
+    """A language model, or with `scorer` one that gives a single score, from a head that starts at 0 if it is new."""
+    for name, planned in model.root.stamps.items():
+        if not (file := model.root.folder / name).exists() or stamp(file) != planned:
+            raise UserError(f"{file} has changed since the run began. Run again to use the model as it is now.")
+    if quantize:
+        options = {
+            "quantization_config": _quantization(quantize, dtype),
+            "device_map": {"": hardware.device()},
+        } | options
+    new_head = scorer and not has_score_head(
+        AutoConfig.from_pretrained(folder, trust_remote_code=model.root.trust_remote_code)
+    )
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # Its report of missing weights is replaced by the check below.
+    try:
+        loaded, report = (AutoModelForSequenceClassification if scorer else AutoModelForCausalLM).from_pretrained(
+            folder,
+            dtype=dtype,
+            attn_implementation=attention,
+            trust_remote_code=model.root.trust_remote_code,
+            # On a GPU, Transformers would download kernels from the Hub and run them. Compute nodes may be offline.
+            use_kernels=False,
+            output_loading_info=True,
+            **({"num_labels": 1} if new_head else {}),
+            **options,
+        )
+    except (FileNotFoundError, ValueError, ImportError) as error:
+        raise _unloadable(model, error) from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if missing := sorted(name for name in report["missing_keys"] if not (new_head and name.startswith("score."))):
+        raise UserError(
+            f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would be random."
+        )
+    if new_head:
+        with gathered(loaded.score.parameters(), modify=True), torch.no_grad():
+            loaded.score.weight.zero_()
+    return loaded
+
+
+def gathered(parameters: Any, modify: bool = False) -> Any:
+    """A context in which parameters that ZeRO-3 has sharded are whole."""
+    sharded = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    if not sharded:
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if modify else None)
+
+
+def grow_vocabulary(model: Any, size: int) -> None:
+    """Make room for added tokens. Each starts as the mean of the others."""
+    before = model.config.get_text_config().vocab_size
+    if size > before:
+        model.resize_token_embeddings(size, mean_resizing=False)
+        weights = [layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer]
+        with gathered(weights, modify=True), torch.no_grad():
+            for weight in weights:
+                weight[before:] = weight[:before].mean(0)

@@ -1,0 +1,49 @@
+"""Context parallelism, as in DeepSpeed-Ulysses: each rank holds some of the tokens, and in attention some heads."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fairl_steps.lib.prefix.attention import Attend, Options
+
+
+class Exchange(torch.autograd.Function):
+    """Sends entry r of the first dimension to rank r. It is its own inverse, and so its own gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        received = torch.empty_like(values := values.contiguous())
+        dist.all_to_all_single(received, values, group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return Exchange.apply(gradient, ctx.group), None
+
+
+def run_split(
+    run: Callable[..., Tensor], tokens: np.ndarray, positions: np.ndarray, attend: Attend, group: Any
+) -> Tensor:
+    """What `run(tokens, positions, attend)` gives, on every rank of the group, with each computing one slice."""
+    ranks, total = dist.get_world_size(group), len(tokens)
+    padding = -total % ranks
+    mine = [np.pad(values, (0, padding)).reshape(ranks, -1)[dist.get_rank(group)] for values in (tokens, positions)]
+
+    def by_heads(states: Tensor) -> Tensor:
+        states = states.repeat_interleave(ranks // math.gcd(ranks, states.shape[1]), 1)
+        return Exchange.apply(states.unflatten(1, (ranks, -1)).transpose(0, 1), group).flatten(0, 1)[:total]
+
+    def across_ranks(layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        output = attend(layer, by_heads(query), by_heads(key), by_heads(value), options)
+        output = torch.nn.functional.pad(output, (0, 0, 0, 0, 0, padding))
+        return Exchange.apply(output.unflatten(0, (ranks, -1)), group).transpose(0, 1).flatten(1, 2)
+
+    hidden = run(*mine, across_ranks)
+    # Every rank goes on to the same loss. Their gradients add up here, and averaging over ranks divides that out.
+    return Exchange.apply(hidden.expand(ranks, -1, -1), group).flatten(0, 1)[:total]

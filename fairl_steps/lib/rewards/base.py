@@ -1,0 +1,61 @@
+"""What every reward is: a function from completions, with the rows that they answer, to one number each."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fairl_steps.core.errors import brief
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.lib.data.messages import before_reply
+from fairl_steps.lib.data.stored import RAW, own_columns
+from fairl_steps.lib.data.values import Row
+
+
+@dataclass
+class Completion:
+    text: str
+    row: Row
+    # False if the prompt holds its own markup.
+    chat: bool = True
+
+    @classmethod
+    def of(cls, text: str, stored: Row, data: Data) -> "Completion":
+        """For a row as preparation has stored it."""
+        return cls(text, own_columns(stored), data.chat and not stored.get(RAW))
+
+    @property
+    def prompt(self) -> Any:
+        """The row's prompt: text, or a list of messages."""
+        messages = self.row.get("messages")
+        return before_reply(messages) if messages else self.row.get("prompt") or self.row["text"]
+
+
+Scorer = Callable[[list[Completion]], list[float]]
+
+
+def columns(completions: list[Completion]) -> dict[str, list[Any]]:
+    """The rows' other columns, each as a list."""
+    names = dict.fromkeys(name for completion in completions for name in completion.row)
+    taken = ("prompt", "prompts", "completions")
+    return {name: [one.row.get(name) for one in completions] for name in names if name not in taken}
+
+
+def checked(values: Any, count: int) -> list[float]:
+    """One finite number for each completion, or a ValueError that says what came instead."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple) or len(values) != count:
+        found = f"{len(values)} values" if isinstance(values, list | tuple) else brief(values)
+        raise ValueError(f"gave {found} for {count} completions")
+    numbers = [value.item() if hasattr(value, "item") else value for value in values]
+    for number in numbers:
+        if not isinstance(number, int | float) or not math.isfinite(number):
+            raise ValueError(f"gave {brief(number)}, which is not a finite number")
+    return [float(number) for number in numbers]
+
+
+def answer_block(text: str) -> str | None:
+    """What the last <answer>...</answer> holds."""
+    before, closed, _ = text.rpartition("</answer>")
+    _, opened, inside = before.rpartition("<answer>")
+    return inside if opened and closed else None

@@ -1,0 +1,47 @@
+"""A reward that a server gives. Nothing but a whole, finite answer ever counts as one."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from fairl_steps.core.errors import brief
+from fairl_steps.core.settings.rewards import ServerReward
+from fairl_steps.lib.data.messages import as_turns
+from fairl_steps.lib.http import Client
+from fairl_steps.lib.rewards.base import Completion, checked, columns
+from fairl_steps.lib.rewards.graders import reference_answer
+
+
+def request_body(protocol: str, completions: list[Completion]) -> dict[str, Any]:
+    texts = [one.text for one in completions]
+    if protocol == "fai-rl":
+        return {"prompts": [one.prompt for one in completions], "completions": texts, "context": columns(completions)}
+    prompts = ["\n".join(turn["content"] for turn in as_turns(one.prompt, "user")) for one in completions]
+    answers = [reference_answer(one.row) for one in completions]
+    if protocol == "openrlhf":
+        return {"query": [a + b for a, b in zip(prompts, texts, strict=True)], "prompts": prompts, "labels": answers}
+    return {"src": prompts, "tgt": answers, "response": texts}
+
+
+class ServerClient:
+    def __init__(self, settings: ServerReward) -> None:
+        self.settings = settings
+        self.client = Client(settings, "reward server", "Check `url`, `protocol` and `headers`.")
+
+    def __call__(self, completions: list[Completion]) -> list[float]:
+        size = self.settings.batch_size
+        batches = [completions[start : start + size] for start in range(0, len(completions), size)]
+        with ThreadPoolExecutor(self.settings.concurrency) as pool:
+            return [reward for rewards in pool.map(self._score, batches) for reward in rewards]
+
+    def _score(self, batch: list[Completion]) -> list[float]:
+        settings = self.settings
+        field = settings.response_field or ("score" if settings.protocol == "paddlenlp" else "rewards")
+
+        def read(reply: Any) -> list[float]:
+            if isinstance(reply, dict) and reply.get("error_code"):
+                raise ValueError(f"reported the error {brief(reply['error_code'])}")
+            if not isinstance(reply, dict) or field not in reply:
+                raise ValueError(f"answered without '{field}'")
+            return checked(reply[field], len(batch))
+
+        return self.client.post(self.client.extra_body | request_body(settings.protocol, batch), read)

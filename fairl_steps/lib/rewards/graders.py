@@ -1,0 +1,114 @@
+"""Graders mark a response against a row's answer. Rewards and evaluations use the same ones."""
+
+import json
+import re
+from dataclasses import dataclass
+from string import ascii_uppercase
+from typing import Any, Protocol
+
+from fairl_steps.core.settings import rewards, tasks
+from fairl_steps.lib.data.values import Row
+from fairl_steps.lib.rewards.base import answer_block
+from fairl_steps.lib.rewards.letters import chosen_letter
+from fairl_steps.lib.rewards.maths import MathGrader, final_answer
+
+
+class Grader(Protocol):
+    def readable(self, answer: Any) -> bool:
+        """Whether any response could match this answer."""
+
+    def grade(self, response: str, answer: Any) -> tuple[str | None, bool]:
+        """The answer that was found in the response, if any, and whether it is right."""
+
+
+def reference_answer(row: Row) -> Any:
+    """A row's `answer`, or else the reply that it would teach."""
+    last = (row.get("messages") or [{}])[-1]
+    taught = (
+        row.get("completion"),
+        row.get("chosen"),
+        last.get("content") if last.get("role") == "assistant" else None,
+    )
+    return row["answer"] if row.get("answer") is not None else next((text for text in taught if text), None)
+
+
+@dataclass
+class ExactGrader:
+    ignore_case: bool
+
+    def readable(self, answer: Any) -> bool:
+        accepted = answer if isinstance(answer, list) else [answer]
+        return bool(accepted) and all(isinstance(one, str) and one.strip() for one in accepted)
+
+    def grade(self, response: str, answer: Any) -> tuple[str | None, bool]:
+        """An answer that is a list accepts any of its entries."""
+
+        def core(text: str) -> str:
+            return (text if (block := answer_block(text)) is None else block).strip()
+
+        def same(one: str, other: str) -> bool:
+            return one.casefold() == other.casefold() if self.ignore_case else one == other
+
+        found = core(response)
+        return found, any(same(found, core(one)) for one in (answer if isinstance(answer, list) else [answer]))
+
+
+class TaggedGrader(MathGrader):
+    def readable(self, answer: Any) -> bool:
+        return isinstance(answer, str) and self.grade(f"<answer>{final_answer(answer)[0]}</answer>", answer)[1]
+
+    def grade(self, response: str, answer: Any) -> tuple[str | None, bool]:
+        if (block := answer_block(response)) is None:
+            return None, False
+        gold = final_answer(answer)[0]
+        # As mathematics a word is a product of its letters, and equals all its anagrams.
+        if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}", gold) and "\\" not in gold:
+            return block.strip(), block.strip() == gold
+        return super().grade(response, answer)
+
+
+class LetterGrader:
+    LETTERS = ascii_uppercase[:10]
+
+    def expected(self, answer: Any) -> str | None:
+        """An answer is a letter, or an index from 0."""
+        spellings = {name: letter for n, letter in enumerate(self.LETTERS) for name in (letter, str(n))}
+        return spellings.get(str(answer).strip().upper())
+
+    def readable(self, answer: Any) -> bool:
+        return self.expected(answer) is not None
+
+    def grade(self, response: str, answer: Any) -> tuple[str | None, bool]:
+        found = chosen_letter(response, self.LETTERS)
+        return found, found is not None and found == self.expected(answer)
+
+
+class KnightsKnavesGrader:
+    CLAIM = re.compile(r"\b(\w+) is (not )?an? (knight|knave)\b", re.IGNORECASE)
+
+    def _claims(self, text: Any) -> set[tuple[str, bool]]:
+        if isinstance(text, dict):
+            text = text.get("solution_text_format") or text.get("solution_text") or json.dumps(text)
+        found = self.CLAIM.findall(text) if isinstance(text, str) else []
+        return {(name.lower(), (role.lower() == "knight") != bool(negated)) for name, negated, role in found}
+
+    def readable(self, answer: Any) -> bool:
+        return bool(self._claims(answer))
+
+    def grade(self, response: str, answer: Any) -> tuple[str | None, bool]:
+        # Comparing all claims means that naming both roles for someone earns nothing.
+        block = answer_block(response)
+        return block, block is not None and self._claims(block) == self._claims(answer)
+
+
+def grader_for(settings: Any) -> Grader | None:
+    """The grader of a reward or task, or None if it needs no answer."""
+    if isinstance(settings, rewards.Math):
+        return (TaggedGrader if settings.tagged else MathGrader)(settings.timeout)
+    if isinstance(settings, tasks.Gsm8k):
+        return MathGrader()
+    if isinstance(settings, tasks.Letter):
+        return LetterGrader()
+    if isinstance(settings, rewards.ExactMatch | tasks.ExactMatchTask):
+        return ExactGrader(settings.ignore_case)
+    return KnightsKnavesGrader() if isinstance(settings, rewards.KnightsKnaves) else None

@@ -1,0 +1,1 @@
+"""Scores of evaluations, and whether two models differ."""

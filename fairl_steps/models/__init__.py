@@ -1,1 +1,0 @@
-"""Loading models, and running them so that shared tokens are computed once."""

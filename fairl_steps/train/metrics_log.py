@@ -1,0 +1,63 @@
+"""What a stage writes down as it trains: metrics.jsonl, validation.jsonl and, in RL, completions.jsonl."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fairl_steps.core.files import json_line, read_whole_lines, write_jsonl
+from fairl_steps.lib.models import hardware
+
+LOG_FILES = ("metrics", "validation", "completions")
+
+
+class Averages:
+    """Weighted means by name, which can be added up over micro-batches, ranks and steps."""
+
+    def __init__(self, sums: dict[str, list[float]] | None = None) -> None:
+        self.sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0], sums or {})
+
+    def add(self, name: str, value: float, weight: float = 1.0) -> None:
+        if weight:
+            self.sums[name][0] += value * weight
+            self.sums[name][1] += weight
+
+    def means(self) -> dict[str, float]:
+        return {name: total / weight for name, (total, weight) in self.sums.items()}
+
+    def over_ranks(self) -> dict[str, float]:
+        everyone = Averages()
+        for sums in hardware.gather(dict(self.sums)):
+            for name, (total, weight) in sums.items():
+                everyone.add(name, total / weight, weight)
+        return everyone.means()
+
+
+class MetricsLog:
+    """Lines are added in the work folder, where they can be followed, by the first rank alone."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def add(self, log: str, lines: Iterable[dict[str, Any]]) -> None:
+        if hardware.rank() == 0:
+            with (self.folder / f"{log}.jsonl").open("a", encoding="utf-8") as file:
+                file.writelines(map(json_line, lines))
+
+    def _read(self, log: str) -> list[dict[str, Any]]:
+        return read_whole_lines(self.folder / f"{log}.jsonl")
+
+    def rewind(self, step: int, validated: int) -> None:
+        """Forget what a killed attempt wrote after its last checkpoint."""
+        if hardware.rank() == 0:
+            for log in LOG_FILES:
+                last = validated if log == "validation" else step
+                write_jsonl(self.folder / f"{log}.jsonl", [line for line in self._read(log) if line["step"] <= last])
+
+    def publish(self, output: Path) -> None:
+        logs = {log: self._read(log) for log in LOG_FILES}
+        validation = {line["step"]: line for line in logs["validation"]}
+        logs["metrics"] = [line | validation.get(line["step"], {}) for line in logs["metrics"]]
+        for log, lines in logs.items():
+            if lines:
+                write_jsonl(output / f"{log}.jsonl", lines)

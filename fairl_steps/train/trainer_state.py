@@ -1,0 +1,123 @@
+"""Saves and restores a trainer: its checkpoints, and the weights that it publishes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as sharded
+from peft import PeftModel
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.tensor import DTensor
+
+from fairl_steps.core.files import read_json, write_json
+from fairl_steps.lib.models import hardware
+from fairl_steps.lib.models.saving import prepare_to_save
+from fairl_steps.train.micro_batches import MicroBatchTrainer
+
+TRAINED, METHOD, SHARDED = "trained.pt", "method.pt", "sharded"
+
+
+class CheckpointingTrainer(MicroBatchTrainer):
+    @property
+    def is_sharded_by_torch(self) -> bool:
+        return self.setup.layout.strategy == "fsdp" or self.setup.layout.tensor_parallel > 1
+
+    @property
+    def checkpoint_layout(self) -> str:
+        if self.is_deepspeed_enabled:
+            return f"{self.setup.layout.strategy} on {hardware.world_size()} processes"
+        return "fsdp or tensor parallelism" if self.is_sharded_by_torch else "ddp or a single process"
+
+    def method_state(self) -> Any:
+        """What a method needs to resume, besides weights and optimizer: plain lists, mappings and numbers."""
+
+    def load_method_state(self, state: Any) -> None:
+        """Take back what `method_state` gave."""
+
+    @contextmanager
+    def policy_only(self) -> Iterator[None]:
+        """A context in which the model holds nothing that is only there for training."""
+        yield
+
+    def _trained(self) -> dict[str, Any]:
+        return {name: weight.data for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def write_checkpoint(self, folder: Path) -> None:
+        if self.is_sharded_by_torch:
+            optimizer = get_optimizer_state_dict(self.model, self.optimizer.optimizer)
+            sharded.save({"weights": self._trained(), "optimizer": optimizer}, checkpoint_id=folder / SHARDED)
+            if hardware.rank() == 0:
+                torch.save(self.lr_scheduler.state_dict(), folder / "scheduler.pt")
+        else:
+            self._save_optimizer_and_scheduler(str(folder))
+        self._save_scaler(str(folder))
+        if hardware.rank() == 0:
+            if not (self.is_deepspeed_enabled or self.is_sharded_by_torch):
+                torch.save(self._trained(), folder / TRAINED)
+            torch.save(self.method_state(), folder / METHOD)
+            self.state.save_to_json(folder / "trainer_state.json")
+
+    def _load_from_checkpoint(self, folder: str, model: Any = None) -> None:
+        if not self.is_sharded_by_torch:
+            saved = torch.load(Path(folder, TRAINED), map_location="cpu", mmap=True)
+            for name, weight in self._trained().items():
+                weight.copy_(saved[name])
+
+    def _load_optimizer_and_scheduler(self, folder: str) -> None:
+        self.load_method_state(torch.load(Path(folder, METHOD)))
+        if not self.is_sharded_by_torch:
+            super()._load_optimizer_and_scheduler(folder)
+            return
+        state = {
+            "weights": self._trained(),
+            "optimizer": get_optimizer_state_dict(self.model, self.optimizer.optimizer),
+        }
+        sharded.load(state, checkpoint_id=Path(folder, SHARDED))
+        set_optimizer_state_dict(self.model, self.optimizer.optimizer, state["optimizer"])
+        self.lr_scheduler.load_state_dict(torch.load(Path(folder, "scheduler.pt")))
+
+    def _whole_weights(self) -> dict[str, Any] | None:
+        """The weights to publish, on the first rank; None where the model holds them whole. Every rank has to call."""
+        adapter = isinstance(self.model, PeftModel)
+        if self.setup.layout.strategy == "zero3":
+            return self.deepspeed._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=adapter) or {}
+        if not self.is_sharded_by_torch:
+            return None
+        whole, copies = {}, {}
+        for name, weight in self.model.named_parameters(remove_duplicate=False):
+            if (weight.requires_grad or not adapter) and weight not in copies:
+                full = weight.detach().to(self.args.device)
+                full = full.full_tensor() if isinstance(full, DTensor) else full
+                copies[weight] = full.cpu() if hardware.rank() == 0 else None
+            if weight in copies:
+                whole[name] = copies[weight]
+        return whole
+
+    def write_weights(self, folder: Path) -> None:
+        setup, weights = self.setup, self._whole_weights()
+        if hardware.rank() != 0:
+            return
+        prepare_to_save(setup.model, setup.spec.trained, setup.chat)
+        with self.policy_only():
+            own = self.model.state_dict()
+            weights = own if weights is None else {name: weight for name, weight in weights.items() if name in own}
+            if isinstance(self.model, PeftModel):
+                self.model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+                self._tidy_adapter(folder)
+            else:
+                # The weights are whole by now. With this setting Transformers would wait for the other ranks.
+                parallel = vars(self.model.config).pop("distributed_config", None)
+                self.model.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
+                if parallel:
+                    self.model.config.distributed_config = parallel
+        setup.chat.tokenizer.save_pretrained(folder)
+
+    def _tidy_adapter(self, folder: Path) -> None:
+        (folder / "README.md").unlink(missing_ok=True)
+        config, start = read_json(folder / "adapter_config.json"), self.setup.spec.start
+        config["target_modules"].sort()  # PEFT writes a set, in an order that differs between processes.
+        if start.stage is None:
+            config |= {"base_model_name_or_path": start.root.path, "revision": start.root.revision}
+        write_json(folder / "adapter_config.json", config)

@@ -42,7 +42,6 @@ lint: develop
 # Regenerates the config reference, the schema, the table of first defaults, and the pictures whose results are here.
 docs: develop
 	$(BIN)/python -m fairl_steps.cli.reference
-	$(BIN)/python -m fairl_steps.core.plan.fingerprint
 	$(BIN)/python docs/draw.py
 
 # Records what .venv holds. torch's own CUDA packages are left to it, since they differ between its builds.

@@ -1,19 +1,25 @@
-# Every rule comes from the config. docs/architecture.md explains how.
+# prepare -> train -> merge -> infer -> evaluate -> report. docs/architecture.md explains how a config becomes rules.
 
-from fairl_steps.core.workflow.adapter import load_rules
 
-plan = load_rules(workflow, config)
+include: "workflow/rules/common.smk"
 
 
 rule all:
+    """Run the whole pipeline, and print its scores."""
     input:
-        plan.wanted,
+        pipeline.last_receipts,
+        reported_files,
     localrule: True
     shell:
         # A rule with a command and no output always runs, so every run ends with its summary.
         "true"
 
 
-include: "workflow/rules/jobs.smk"
-include: "workflow/rules/aliases.smk"
-include: "workflow/rules/results.smk"
+include: "workflow/rules/prepare.smk"
+include: "workflow/rules/train.smk"
+include: "workflow/rules/merge.smk"
+include: "workflow/rules/infer.smk"
+include: "workflow/rules/evaluate.smk"
+include: "workflow/rules/plugins.smk"
+include: "workflow/rules/report.smk"
+include: "workflow/rules/targets.smk"

@@ -43,7 +43,8 @@ def tiny_model(vocabulary: int | None = None) -> tuple:
 
 def peak_of_pair(length: int) -> int:
     from fairl_steps.lib.data.chat import Sequence
-    from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_log_probs, share_prefixes
+    from fairl_steps.lib.prefix.batches import batch_of
+    from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs, share_prefixes
 
     model = tiny_model(150_000)[0].to(DEVICE, DTYPE)
     share_prefixes(model, None)

@@ -64,10 +64,10 @@ class Work:
         spec = plan.job(name).spec
         if "transformers" not in sys.modules:
             import_step(spec)
-        from fairl_steps.infer import task_runtime
+        from fairl_steps.lib import parts
         from fairl_steps.lib.models import loading
 
-        def timed_parts(*arguments: Any, original: Any = task_runtime.in_parts) -> Any:
+        def timed_parts(*arguments: Any, original: Any = parts.in_parts) -> Any:
             with meter.timing():
                 return original(*arguments)
 
@@ -75,6 +75,6 @@ class Work:
             run_here(plan.jobs[parent].spec)
         config = loading.load_config(spec.models()[0])
         steps = meter.timing_steps() if spec.step == "train" else nullcontext()
-        with steps, patch.object(task_runtime, "in_parts", timed_parts), meter.counting_operations(config):
+        with steps, patch.object(parts, "in_parts", timed_parts), meter.counting_operations(config):
             run_here(spec)
         return spec.store / spec.id

@@ -126,7 +126,6 @@ class Project:
 
     def trainer(self, name, **sections):
         """A stage's trainer, before its first step. Whatever the stage needs is run first."""
-        from fairl_steps.train.metrics_log import Averages, MetricsLog
         from fairl_steps.train.setup import Setup
 
         plan = self.set(**sections).plan()
@@ -136,7 +135,6 @@ class Project:
         spec.work.mkdir(parents=True, exist_ok=True)
         setup = Setup(spec)
         trainer = setup.method.create(setup)
-        trainer.averages, trainer.metrics_log = Averages(), MetricsLog(spec.work)
         trainer.current_gradient_accumulation_steps = 1
         return trainer
 
@@ -153,15 +151,13 @@ class Project:
     def cli(self, *arguments, fails=False, typed=""):
         """One of `fairl`'s commands on run.yaml, in this process."""
         output, words = io.StringIO(), ["fairl", *arguments]
-        words += ["run.yaml"] * (arguments[0] not in ("import", "init"))
+        words += ["run.yaml"] * (arguments[0] not in ("import", "init", "compare"))
         with patch.multiple(sys, argv=words, stdin=io.StringIO(typed), stdout=output, stderr=output):
             try:
                 main()
             except SystemExit as ending:
-                assert fails, f"{output.getvalue()}{ending.code}"
-                return f"{output.getvalue()}{ending.code}"
-        assert not fails, output.getvalue()
-        return output.getvalue()
+                assert bool(ending.code) == fails, f"{output.getvalue()}{ending.code}"
+                return f"{output.getvalue()}{ending.code or ''}"
 
     def call(self, command, fails=False, **environment):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 900}

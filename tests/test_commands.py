@@ -47,7 +47,7 @@ def test_status_names_the_setting_or_file_that_changed(project, monkeypatch):
     found = status(project)
     assert found["prepare_rows"].endswith("rows.jsonl has changed") and found["sft"].endswith("prepare_rows changed")
     interrupt(project, monkeypatch)
-    assert status(project)["sft"] == "out of date  prepare_rows changed; goes on from step 2"
+    assert status(project)["sft"] == "out of date  prepare_rows changed; resumes from step 2"
     with try_lock(project.plan().store.lock_file(ids(project)["sft"])):
         assert status(project)["sft"] == "running"
 
@@ -97,12 +97,12 @@ def test_verify_finds_a_changed_byte_even_with_the_old_size_and_time(project):
 
 
 def test_reproduce_needs_only_the_manifest_and_says_what_differs(project, monkeypatch):
-    monkeypatch.setattr("fairl_steps.cli.reproduce.run_workers", lambda spec, _: perform(spec))
+    monkeypatch.setattr("fairl_steps.api.reproducing.run_workers", lambda spec, *_: perform(spec))
     project.run(stages=CHAIN)
     shutil.copytree(project.path("models/dpo"), "shipped")
     shutil.rmtree("results")
     output = project.cli("reproduce", "shipped", "--store", "empty")
-    assert "Data and models: the same\nPackages: the same" in output and "bit for bit" in output
+    assert "Data and models: the same" in output and "Packages: the same" in output and "bit for bit" in output
     rebuilt = Path("empty", ids(project)["merge_dpo"], "model.safetensors")
     assert rebuilt.read_bytes() == Path("shipped/model.safetensors").read_bytes()
 
@@ -136,9 +136,9 @@ def test_gc_deletes_only_when_told_and_only_what_nothing_needs(project, monkeypa
 
     with try_lock(project.path(".lock")), try_lock(project.plan().store.lock_file(abandoned)):
         assert listed(project) == {old["dpo"], old["merge_dpo"]}, "a live run needs its merges, and a job its work"
-    assert "Deleted 5 folder(s)" in project.cli("gc", "--delete")
+    assert "Deleted 5 folders" in project.cli("gc", "--delete")
     assert "match their hashes" in project.cli("verify") and listed(project) == set()
-    assert status(project)["paused"].endswith("goes on from step 2")
+    assert status(project)["paused"].endswith("resumes from step 2")
     assert project.run() == ["paused"]
 
     shutil.rmtree("elsewhere")

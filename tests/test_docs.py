@@ -9,9 +9,8 @@ import pytest
 from project import ROOT
 from snakemake.cli import parse_args
 
-from fairl_steps.cli import running
 from fairl_steps.cli.fai_rl import commands
-from fairl_steps.cli.main import parser
+from fairl_steps.cli.main import fairl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CONFIGS = [block for page in PAGES for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
@@ -39,8 +38,9 @@ def test_a_command_is_one_that_its_program_takes(command, monkeypatch):
     elif program.startswith("fai-rl-"):
         assert commands._arguments(program).recipe
     else:
-        arguments, others = parser().parse_known_args() if program == "fairl" else (None, words)
-        assert not others or program == "snakemake" or arguments.command is running.run
+        others = words
+        if program == "fairl":
+            others = fairl.commands[words[0]].make_context(words[0], words[1:]).params.get("words", [])
         monkeypatch.chdir(ROOT)
         assert set(parse_args([word for word in others if word != "my.yaml" or program == "snakemake"])[1].targets) <= {
             "all",

@@ -20,9 +20,9 @@ from fairl_steps.cli.fai_rl.recipe import Recipe
 from fairl_steps.cli.fai_rl.rewards import rewards_of
 from fairl_steps.core.files import read_json
 from fairl_steps.core.settings.load import load_config
-from fairl_steps.core.settings.methods import Grpo
 from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.lib.rewards.combined import Rewards
+from fairl_steps.train.methods import Grpo
 
 RECIPES = SHARED / "fai-rl-recipes"
 SUMS = [{"question": f"{n}+1?", "answer": f"So\n#### {n + 1}"} for n in range(999, 1005)]

@@ -13,9 +13,10 @@ from pydantic import create_model
 from test_merge import exported, log_probs
 from tiny import save_model
 
+from fairl_steps.cli.reference import FINGERPRINTED
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.plan import fingerprint
-from fairl_steps.core.settings import methods
+from fairl_steps.train import methods
 
 LORA = {"lora": {"r": 4}}
 CHAIN = {"sft": stage("sft", **LORA), "dpo": stage("dpo", **LORA, **{"from": "sft"})}
@@ -60,7 +61,7 @@ def test_golden_fingerprints(project):
 
 
 def test_every_tracked_key_has_its_first_default_on_record():
-    assert fingerprint.with_new_keys() == fingerprint.first_defaults(), "run `make docs`"
+    assert fingerprint.with_new_keys(FINGERPRINTED) == fingerprint.first_defaults(), "run `make docs`"
 
 
 def test_a_new_key_changes_nothing_until_it_is_used(monkeypatch):

@@ -14,9 +14,9 @@ from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.generation.backends import BuiltIn
 from fairl_steps.lib.generation.next_token import Request, pick
+from fairl_steps.lib.prefix.batches import batch_of
 from fairl_steps.lib.prefix.forward import (
     SHAREABLE,
-    batch_of,
     is_shared,
     patch_forward_for_log_probs,
     share_prefixes,

@@ -15,7 +15,8 @@ from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.generation.backends import BuiltIn
 from fairl_steps.lib.generation.next_token import Request
-from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_log_probs, share_prefixes
+from fairl_steps.lib.prefix.batches import batch_of
+from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs, share_prefixes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -7,8 +7,8 @@ from project import ROOT, sample_rows
 from tiny import save_model
 
 from fairl_steps.core.settings.load import load_config
-from fairl_steps.core.settings.methods import Rl
-from fairl_steps.core.settings.rewards import KnightsKnaves
+from fairl_steps.core.settings.rl import Rl
+from fairl_steps.lib.rewards.kinds import KnightsKnaves
 from fairl_steps.lib.rewards.server import make_server
 
 RECIPES = [ROOT / "config" / "config.yaml", *sorted((ROOT / "config" / "recipes").rglob("*.yaml"))]

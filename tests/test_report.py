@@ -10,10 +10,11 @@ from playwright.sync_api import expect, sync_playwright
 from project import sample_rows, stage
 
 from fairl_steps.core.files import write_json, write_jsonl
-from fairl_steps.core.specs import ModelNote, Node, ReportSpec
+from fairl_steps.core.specs import ModelNote, Node
 from fairl_steps.evaluate.mmlu_categories import CATEGORY
 from fairl_steps.evaluate.statistics import accuracy
 from fairl_steps.report import step
+from fairl_steps.report.jobs import ReportSpec
 
 HOSTILE = "=1+1</script><img src=x onerror='window.pwned=1'><a href='https://example.com'>x</a>{{7*7}}<!--"
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")

@@ -15,9 +15,9 @@ from tiny import save_model
 from fairl_steps.core.errors import Interrupted, OutOfTime, UserError
 from fairl_steps.core.runtime.layout import Layout
 from fairl_steps.core.runtime.worker import diagnose
-from fairl_steps.core.settings.methods import Sft
 from fairl_steps.train import checkpoints
 from fairl_steps.train.loop import StageTrainer
+from fairl_steps.train.methods import Sft
 
 pytestmark = pytest.mark.usefixtures("steps")
 

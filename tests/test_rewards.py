@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from fairl_steps.core.errors import Outage, UserError
 from fairl_steps.core.files import read_jsonl
 from fairl_steps.core.settings.rewards import AnyReward
-from fairl_steps.core.settings.tasks import Gsm8k
+from fairl_steps.evaluate.tasks import Gsm8k
 from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.lib.rewards.combined import Rewards
 from fairl_steps.lib.rewards.graders import grader_for
@@ -262,7 +262,7 @@ def test_reward_outage(project, monkeypatch, capsys):
         }
         project.run(store="unbroken", stages={"s": stage("grpo", rewards=[reward], rollout_epochs=1)})
         expected = project.weights("s")
-        # After the pre-flight job's trial and two steps.
+        # After the preflight job's trial and two steps.
         failing = range(len(calls) + 4, len(calls) + 6)
         with pytest.raises(Outage, match="HTTP 503") as failure:
             project.run(store="results/store")

@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl import GRPOConfig, GRPOTrainer
 
 from fairl_steps.core.errors import UserError
-from fairl_steps.core.settings.methods import Ppo
 from fairl_steps.lib.data.chat import Sequence
-from fairl_steps.lib.data.examples import Example
+from fairl_steps.lib.data.examples import Trajectory
 from fairl_steps.train.advantages import Moments, gae, group_advantages, shaped
+from fairl_steps.train.methods import Ppo
 from fairl_steps.train.ppo import policy_loss, value_loss
 
 # So tiny a model's frozen head cannot make any token likely, whatever the adapter does.
@@ -79,7 +79,7 @@ def test_a_step_equals_stock_trl_on_the_same_rollout(project, method, settings, 
     fixed = {"num_generations": 3, "per_device_train_batch_size": 12, "num_iterations": 2, "max_completion_length": 6}
     stock = GRPOTrainer(
         "tiny",
-        reward_funcs=lambda **_: [example.extra["scores"]["reward"] for example in ours.rollout],
+        reward_funcs=lambda **_: [example.scores["reward"] for example in ours.rollout],
         args=GRPOConfig(**STOCK, **fixed, beta=RL["beta"], temperature=0.7, **theirs),
         train_dataset=Dataset.from_list([{"prompt": "x"}]),
         rollout_func=lambda *_: dict(replay),
@@ -121,7 +121,7 @@ def test_a_ppo_step_by_hand(project):
         )
         values = [*critic.score(critic.model(ids).last_hidden_state)[0, -n - 1 : -1, 0].tolist(), 0]
         rewards = (-0.3 * (ours - theirs)).tolist()
-        rewards[-1] += example.extra["scores"]["reward"]
+        rewards[-1] += example.scores["reward"]
         td_errors = [rewards[t] + 0.9 * values[t + 1] - values[t] for t in range(n)]
         advantages += [sum(0.45 ** (later - t) * td_errors[later] for later in range(t, n)) for t in range(n)]
     # The ratio is 1, and each return lies its advantage away from its value.
@@ -149,7 +149,7 @@ def test_logprob_temp(project, share):
     ids, n = torch.tensor([example.sequences[0].ids]), example.trained_tokens
     expected = (2 * model(ids).logits[0, -n - 1 : -1]).log_softmax(-1)[range(n), ids[0, -n:]].tolist()
     policy = trainer._get_per_token_logps_and_entropies(trainer.model, ids, torch.ones_like(ids), n)[0][0].tolist()
-    for found in (policy, example.extra["old"], example.extra["reference"]):
+    for found in (policy, example.old_log_probs, example.reference_log_probs):
         assert found == pytest.approx(expected, abs=1e-4)
     supervised = trainer._supervised_loss(trainer.model, [example]).item()
     labels = ids.masked_fill(~torch.tensor([example.sequences[0].trained]), -100)
@@ -160,7 +160,7 @@ def loss_on(trainer, *completions):
     """The loss of a step on completions given as (length, advantage, ended)."""
     trainer.rollout_number = 0
     trainer.rollout = [
-        Example([Sequence.of([9, 9], [20] * length)], {"group": 0, "advantage": advantage, "ended": ended})
+        Trajectory([Sequence.of([9, 9], [20] * length)], 0, ended=ended, advantage=advantage)
         for length, advantage, ended in completions
     ]
     return step_loss(trainer)

@@ -13,12 +13,12 @@ import pytest
 from project import ROOT, assert_same_weights, before_step, hooks, stage, wait_for
 from test_workflow import start
 
-from fairl_steps.core.executors.retries import Attempts, Retries
-from fairl_steps.core.executors.slurm import slurm_resources
+from fairl_steps.core.executors.retries import Attempts
+from fairl_steps.core.executors.slurm import Slurm
 from fairl_steps.core.files import write_json
 from fairl_steps.core.runtime.launch import command
 from fairl_steps.core.runtime.layout import Layout
-from fairl_steps.core.settings.resources import Site
+from fairl_steps.core.workflow.adapter import Retries
 
 SITE = """
 partition: gpu
@@ -183,8 +183,10 @@ def test_retries_follow_the_cause(tmp_path, history, answers, memory, time):
 
 def test_a_site_sets_the_account_and_limits_and_a_container(project):
     spec = project.set(stages={"s": stage("sft", resources={"gpus": 8, "nodes": 2, "time": "1d"})}).plan().job("s").spec
-    site = Site(account="lab", max_time="12h", srun_options="--container-image=a.sqsh", python="/opt/python")
-    asked = slurm_resources(spec, site, memory_factor=2)
+    project.write(
+        "site.yaml", "{account: lab, max_time: 12h, srun_options: --container-image=a.sqsh, python: /opt/python}"
+    )
+    site, asked = Slurm([]).site, Slurm([]).reservation(spec, memory_factor=2)
     assert (
         asked.items()
         >= {"slurm_account": "lab", "runtime": 720, "mem_mb": 2 * 8 * 48 * 1024, "gres": "gpu:8", "tasks": 2}.items()

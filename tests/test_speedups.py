@@ -11,6 +11,8 @@ from tiny import make_model, make_tokenizer, save_model
 
 from fairl_steps.lib.models.fused_layers import install_fused_layers
 from fairl_steps.lib.models.head import OUTPUTS, Head, InOnePass
+from fairl_steps.train.dpo import DpoTrainer
+from fairl_steps.train.grpo import GrpoTrainer
 
 
 @pytest.mark.parametrize("names", [["log_probs"], ["log_probs", "entropy"]])

@@ -12,8 +12,8 @@ from tiny import CHATML, SPECIAL, make_tokenizer, save_model
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.settings.sources import Data
-from fairl_steps.core.settings.tasks import MultipleChoice
 from fairl_steps.evaluate.questions import encode_question
+from fairl_steps.evaluate.tasks import MultipleChoice
 from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.data.examples import Encoding, demonstration
 

@@ -25,8 +25,8 @@ def step_loss(trainer, step=0):
     """The loss of one step, with its gradients left in the model."""
     trainer.model.train()
     total = 0
-    for part in trainer.step_micro_batches(step):
-        loss = trainer.run_micro_batch(trainer.model, part) * part.share * part.factor
+    for batch in trainer.step_micro_batches(step):
+        loss = trainer.run_micro_batch(trainer.model, batch) * batch.share * batch.factor
         loss.backward()
         total += loss.item()
     return total
@@ -230,8 +230,8 @@ def test_an_epoch_covers_each_row_once_and_weights_repeat_or_sample(project):
     seen = [
         tuple(e.sequences[0].ids)
         for step in range(trainer.setup.steps)
-        for part in trainer.step_micro_batches(step)
-        for e in part.examples
+        for batch in trainer.step_micro_batches(step)
+        for e in batch.examples
     ]
     assert sorted(map(seen.count, set(seen))) == [1] * 13 + [2] * 10
 

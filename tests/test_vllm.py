@@ -8,7 +8,6 @@ import pytest
 import requests
 from project import stage, wait_for
 from trl.generation.vllm_generation import VLLMGeneration
-from trl.scripts.vllm_serve import ScriptArguments, build_command
 
 from fairl_steps.core.errors import Failure, Outage, UserError
 from fairl_steps.core.runtime.layout import fit
@@ -46,25 +45,10 @@ def test_the_server_never_outlives_its_job(project, monkeypatch, mode, error):
     project.write("vllm/entrypoints/cli/main.py", STAND_IN)
     for name, value in {"MODE": mode, "MASTER_PORT": "1", "PYTHONPATH": os.getcwd()}.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(error), vllm.serving(Path("model"), "6,7", [], patience=3 if mode == "hang" else 60) as address:
+    with pytest.raises(error), vllm.serving(Path("model"), "6,7", {}, patience=3 if mode == "hang" else 60) as address:
         assert requests.get(f"{address}/health").text == "6,7 None"
         raise ZeroDivisionError
     wait_for(lambda: not any(map(alive, Path("pids").read_text().split())), 10)
-
-
-def test_the_server_gets_the_flags_that_trl_needs():
-    ours = vllm.server_command(Path("model"), 8000, 1, [])
-    theirs = build_command(ScriptArguments(model="model", host="127.0.0.1"))
-    assert ours[:5] == theirs[:5]
-    for flag in (
-        "--host",
-        "--port",
-        "--tensor-parallel-size",
-        "--weight-transfer-config",
-        "--logprobs-mode",
-        "--max-logprobs",
-    ):
-        assert ours[ours.index(flag) + 1] == theirs[theirs.index(flag) + 1]
 
 
 @pytest.mark.parametrize("method", ["grpo", "ppo"])

@@ -13,7 +13,7 @@ import pytest
 from project import ROOT, assert_same_weights, before_step, hooks, stage, wait_for
 from test_fingerprints import ANSWERS, CHAIN
 
-from fairl_steps.core.runtime.layout import claim_gpus
+from fairl_steps.core.runtime.gpus import claim_gpus
 
 
 def start(project, *arguments, **environment):
@@ -125,7 +125,7 @@ def test_two_runs_of_one_result_train_it_once(project):
 def test_no_gpu_goes_to_two_jobs(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     monkeypatch.setenv("FAIRL_GPU_LOCKS", str(tmp_path))
-    code = "from contextlib import ExitStack; from fairl_steps.core.runtime.layout import claim_gpus;"
+    code = "from contextlib import ExitStack; from fairl_steps.core.runtime.gpus import claim_gpus;"
     code += "print(*claim_gpus(2, ExitStack()))"
     with ExitStack() as one, ExitStack() as two:
         assert (claim_gpus(1, one), claim_gpus(1, two)) == (["4"], ["5"])

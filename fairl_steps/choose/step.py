@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from fairl_steps.choose.jobs import ChoiceSpec
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import write_json
 from fairl_steps.core.progress import say, warn
-from fairl_steps.core.specs import ChoiceSpec
 from fairl_steps.core.store.artifacts import Store, final_validation
 
 
@@ -14,7 +14,8 @@ def run(spec: ChoiceSpec) -> dict[str, Any]:
     by, values = str(spec.settings.by), {}
     # Sorted, so that a tie does not depend on the order in which the stages are written.
     for artifact, name in sorted(spec.candidates.items()):
-        values[artifact] = value = final_validation(*Store(spec.store).open(artifact)).get(by, math.nan)
+        measured = final_validation(*Store(spec.store).open(artifact))
+        values[artifact] = value = measured.get(spec.logged_as.get(artifact, by), math.nan)
         if not math.isfinite(value):
             raise UserError(
                 f"{spec.where}: {name} has no {by} to be compared by. Were all its validation rows dropped?"

@@ -1,94 +1,45 @@
 """The commands that look at a config before it runs: `check` and `show`."""
 
-import pkgutil
 import sys
-from argparse import Namespace
-from itertools import groupby, islice
-from typing import Any
 
-from fairl_steps.cli.options import plan_of, printable
-from fairl_steps.core.errors import UserError, suggest
-from fairl_steps.core.files import read_json
-from fairl_steps.core.plan.graph import Job, Plan
-from fairl_steps.core.plan.pending import add_preflights
-from fairl_steps.core.progress import quiet
-from fairl_steps.core.runtime.supervisor import run_here
-from fairl_steps.core.settings.methods import Rl
-from fairl_steps.core.specs import TrainSpec
-from fairl_steps.lib.data.values import describe
-from fairl_steps.report.summary import overlap_warning
+import click
+
+from fairl_steps.api import checking
+from fairl_steps.api.experiment import Experiment
+from fairl_steps.cli.options import examples, takes_experiment
+from fairl_steps.core.progress import counted, printable
 
 
-def _can_run(plan: Plan, job: Job) -> bool:
-    return all(map(plan.store.manifest, job.spec.parents))
+@click.command(epilog=examples("check my.yaml"))
+@takes_experiment
+def check(experiment: Experiment) -> None:
+    """Find mistakes, and say what each stage would do, without training."""
+    warnings = 0
+    with experiment.planned(pin=True) as plan:
+        for job in checking.check(plan):
+            print(f"{job.job}: {job.summary}", *(f"  warning: {line}" for line in job.warnings), sep="\n", flush=True)
+            warnings += len(job.warnings)
+    print(f"\nNo errors, and {counted(warnings, 'warning') if warnings else 'no warnings'}.")
 
 
-def check(arguments: Namespace) -> None:
-    """Go through the whole pipeline without training, and report what each stage would do."""
-    plan = plan_of(arguments)
-    for job in plan.jobs.values():
-        if job.spec.step in ("fetch", "prepare") and _can_run(plan, job):
-            with quiet():
-                run_here(job.spec)
-            if job.spec.step == "prepare":
-                report = read_json(plan.store.root / job.spec.id / "report.json")
-                print(f"{job.spec.name}: {report['shape']}; {describe(report)}", flush=True)
-    reports: dict[str, Any] = {}
-    for preflight in add_preflights(plan, set(plan.jobs), forced=True):
-        needs = plan.jobs[preflight.id].needs
-        if all(plan.jobs[need].spec.step == "fetch" or plan.store.manifest(need) for need in needs):
-            with quiet():
-                run_here(preflight)
-            reports |= read_json(preflight.store / preflight.id / "checks.json")
-    for name, report in reports.items():
-        print(f"{name}: {report['summary']}", *(f"  warning: {line}" for line in report["warnings"]), sep="\n")
-    warnings = sum(len(report["warnings"]) for report in reports.values())
-    for link, artifact in plan.links.items():
-        if link.startswith("overlap/") and _can_run(plan, plan.jobs[artifact]):
-            with quiet():
-                run_here(plan.jobs[artifact].spec)
-            finding = overlap_warning(link.removeprefix("overlap/"), plan.store.root / artifact)
-            print(f"{link.replace('/', '_')}: {f'warning: {finding}' if finding else 'none'}")
-            warnings += bool(finding)
-    print(f"\nNo errors, and {warnings or 'no'} warning{'s' * (warnings != 1)}.")
-
-
-def show(arguments: Namespace) -> None:
+@click.command(epilog=examples("show sft my.yaml"))
+@click.argument("stage")
+@takes_experiment
+@click.option("-n", "--rows", default=3, show_default=True, help="How many.")
+def show(experiment: Experiment, stage: str, rows: int) -> None:
     """Print a stage's rows as the model sees them, with the trained tokens marked."""
-    plan = plan_of(arguments)
-    stages = [name for name, ids in plan.targets.items() if plan.jobs[ids[0]].spec.step == "train"]
-    if arguments.stage not in stages:
-        raise UserError(f"no stage is called '{arguments.stage}'. {suggest(arguments.stage, stages)}")
-    from fairl_steps.lib.models.loading import load_chat
-    from fairl_steps.train.stage_data import load_stage_data
-
-    spec = plan.job(arguments.stage).spec
-    assert isinstance(spec, TrainSpec)
-    for job in plan.jobs.values():
-        if job.spec.step == "fetch" or (job.spec.step == "prepare" and job.spec.id in spec.parents):
-            if not _can_run(plan, job):
-                raise UserError(
-                    f"{arguments.stage}'s rows are responses that do not exist yet. Run {job.spec.name} first."
-                )
-            with quiet():
-                run_here(job.spec)
-    chat, method = load_chat(spec.trained), pkgutil.resolve_name(spec.settings.implementation)
     marked = "\033[32m⟦{}⟧\033[0m" if sys.stdout.isatty() else "⟦{}⟧"
-    if isinstance(spec.settings, Rl):
+    with experiment.planned(pin=True) as plan:
+        spec = checking.stage_spec(plan, stage)
+        sequences = list(checking.shown_rows(plan, spec, max(0, rows)))
+    if spec.settings.reply_tokens:
         print("The model goes on from these prompts.")
+    elif spec.settings.makes == "reward":
+        print("The score is read at the ⟦marked⟧ token.")
     else:
+        print("Trained tokens are ⟦marked⟧.")
+    for sequence in sequences:
+        print(f"\n--- {sequence.title}: {sequence.tokens} tokens, {sequence.trained_tokens} marked ---")
         print(
-            "The score is read at the ⟦marked⟧ token."
-            if spec.settings.makes == "reward"
-            else "Trained tokens are ⟦marked⟧."
+            "".join(marked.format(printable(text)) if trained else printable(text) for text, trained in sequence.pieces)
         )
-    for number, example in enumerate(
-        islice(load_stage_data(spec, chat, method.encode).train, max(0, arguments.rows)), 1
-    ):
-        for caption, sequence in zip(method.captions(example), example.sequences, strict=True):
-            title = ", ".join(filter(None, [f"row {number}", caption]))
-            print(f"\n--- {title}: {len(sequence.ids)} tokens, {sum(sequence.trained)} marked ---")
-            for trained, run in groupby(zip(sequence.ids, sequence.trained, strict=True), key=lambda pair: pair[1]):
-                text = printable(chat.tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False))
-                print(marked.format(text) if trained else text, end="")
-            print()

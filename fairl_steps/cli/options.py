@@ -1,18 +1,21 @@
-"""What the commands share: finding the config and its plan, and printing users' text."""
+"""What the commands share: the options that name a config, and how a mistake ends the process."""
 
+import functools
 import os
-import re
 import sys
-from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+import click
+
+from fairl_steps.api.experiment import Experiment
 from fairl_steps.core.errors import Failure
-from fairl_steps.core.plan.build import build_plan
-from fairl_steps.core.plan.graph import Plan
-from fairl_steps.core.settings.config import Config
-from fairl_steps.core.settings.document import Document
-from fairl_steps.core.settings.load import DEFAULT_CONFIG, load_config
+from fairl_steps.core.settings.load import DEFAULT_CONFIG
+from fairl_steps.core.workflow.request import Request
+
+PATH = click.Path(path_type=Path, readable=False)
+set_option = click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change one key.")
 
 
 @contextmanager
@@ -30,19 +33,20 @@ def as_command() -> Iterator[None]:
         sys.exit(130)
 
 
-def settings_of(arguments: Namespace) -> tuple[Config, Document]:
-    return load_config([arguments.config or arguments.configfile or DEFAULT_CONFIG], None, arguments.set)
+def takes_experiment(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the arguments `[CONFIG]`, `--configfile` and `--set`, and hands it their `experiment`."""
+
+    @click.argument("config", type=PATH, required=False)
+    @click.option("--configfile", type=PATH, help="CONFIG, as Snakemake spells it. Default: config/config.yaml.")
+    @set_option
+    @functools.wraps(command)
+    def with_experiment(config: Path | None, configfile: Path | None, assignments: list[str], **others: object) -> None:
+        request = Request(files=[config or configfile or DEFAULT_CONFIG], assignments=assignments)
+        command(experiment=Experiment(request), **others)
+
+    return with_experiment
 
 
-def plan_of(arguments: Namespace) -> Plan:
-    return build_plan(*settings_of(arguments))
-
-
-def places_of(arguments: Namespace) -> Plan:
-    """A plan without jobs. It says where things are, and needs no data or model to exist."""
-    return Plan(settings_of(arguments)[0])
-
-
-def printable(text: str) -> str:
-    """With control characters shown, so that the terminal does not obey them."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+def examples(*lines: str) -> str:
+    """An epilog, which click leaves as it is written."""
+    return "\n".join(["\b", "Examples:", *(f"  fairl {line}" for line in lines)])

@@ -1,4 +1,4 @@
-"""Generates the config reference and the JSON schema from the settings: `make docs`."""
+"""Generates the config reference, the JSON schema and the table of first defaults from the settings: `make docs`."""
 
 import inspect
 import json
@@ -8,37 +8,41 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
+from fairl_steps.core.files import write_json
+from fairl_steps.core.plan.fingerprint import FIRST_DEFAULTS, with_new_keys
+from fairl_steps.core.registry import OUTSIDE
+from fairl_steps.core.settings.base import tag
 from fairl_steps.core.settings.config import Config
 from fairl_steps.core.settings.experiments import Best, Gate, Wandb
 from fairl_steps.core.settings.generation import Sampling
-from fairl_steps.core.settings.methods import METHODS, Rl
-from fairl_steps.core.settings.resources import Resources, Site
+from fairl_steps.core.settings.resources import DefaultResources, Resources, Site
 from fairl_steps.core.settings.rewards import REWARDS, ExternalReward, Reward
+from fairl_steps.core.settings.rl import Rl
 from fairl_steps.core.settings.services import Endpoint, Service
 from fairl_steps.core.settings.sources import Data, Model, Responses
-from fairl_steps.core.settings.tasks import EVALUATIONS, Evaluation, Generative, Inference, OnRows, Task
-from fairl_steps.core.settings.training import EarlyStopping, Lora, Mix, Stage
+from fairl_steps.core.settings.tasks import TASKS, Evaluation, Generative, Inference, OnRows, Task
+from fairl_steps.core.settings.training import METHODS, EarlyStopping, Lora, Mix, Stage
 
 INTRODUCTION = """# Config reference
 
-<!-- Generated from fairl_steps/settings by `make docs`. Edit the settings, not this page. -->
+<!-- Generated from the settings' classes by `make docs`. Edit the settings, not this page. -->
 
 An unknown key is an error, and so is a key that could have no effect. For completion in an editor, begin a config with
 `# yaml-language-server: $schema=<path to config/schema.json>`. Plain values are read as in JSON: `3e-4` is a number,
 and `no` is text. `extends: other.yaml`, or a list of files, lays a config over others, key by key; those paths are
 relative to the config itself.
 """
+# Those of fairl's own, without any that an installed package adds.
+OWN_METHODS = [method for method in METHODS.values() if method not in OUTSIDE]
+OWN_REWARDS = [reward for reward in REWARDS.values() if reward not in OUTSIDE]
+OWN_TASKS = [task for task in TASKS.values() if task not in OUTSIDE]
 FINGERPRINTED: tuple[type[BaseModel], ...] = (
-    Data,
-    Responses,
-    Lora,
-    EarlyStopping,
-    Mix,
-    *METHODS,
-    *REWARDS,
-    Endpoint,
-    Inference,
-    *EVALUATIONS,
+    *(Data, Responses, Lora, EarlyStopping, Mix, Endpoint, Inference),
+    *OWN_METHODS,
+    *OWN_REWARDS,
+    *OWN_TASKS,
+    # Other packages' methods, rewards and tasks extend these.
+    *(Stage, Rl, Reward, Evaluation, OnRows, Generative),
 )
 SHORTHANDS = dict.fromkeys(["Model", "Data", "Mix", "Responses"], ("string",)) | {
     "Lora": ("boolean",),
@@ -46,10 +50,6 @@ SHORTHANDS = dict.fromkeys(["Model", "Data", "Mix", "Responses"], ("string",)) |
     "Best": ("string", "array"),
     "Wandb": ("string", "boolean"),
 }
-
-
-def _tag(model: type[BaseModel], name: str) -> str:
-    return str(get_args(model.model_fields[name].annotation)[0])
 
 
 def sections() -> dict[type[BaseModel], str]:
@@ -64,12 +64,12 @@ def sections() -> dict[type[BaseModel], str]:
         EarlyStopping: "### early_stopping",
         Mix: "### An entry of a stage's data",
         Rl: "### RL stages",
-        **{method: f"### method: {_tag(method, 'method')}" for method in METHODS},
+        **{method: f"### method: {tag(method, 'method')}" for method in OWN_METHODS},
         Best: "## best",
         Sampling: "## generation",
         Reward: "## rewards",
         ExternalReward: "### Functions and servers",
-        **{reward: f"### reward: {reward.kind}" for reward in REWARDS},
+        **{reward: f"### reward: {reward.kind}" for reward in OWN_REWARDS},
         Service: "## servers",
         Endpoint: "### endpoints",
         Task: "## Jobs that run a model",
@@ -78,14 +78,15 @@ def sections() -> dict[type[BaseModel], str]:
         Inference: "## inference",
         Evaluation: "## evaluation",
         Gate: "### gate",
-        **{task: f"### task: {_tag(task, 'task')}" for task in EVALUATIONS},
+        **{task: f"### task: {tag(task, 'task')}" for task in OWN_TASKS},
         Wandb: "## wandb",
         Resources: "## resources",
+        DefaultResources: "## resources.yaml",
         Site: "## site.yaml",
     }
 
 
-def _choices(annotation: Any) -> list[str]:
+def _choices(annotation: object) -> list[str]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [choice for inner in get_args(annotation) for choice in _choices(inner)]
@@ -106,8 +107,8 @@ def reference() -> str:
         own = [name for name in inspect.get_annotations(model) if name in model.model_fields]
         rows = [_row(name, model.model_fields[name]) for name in own if model.model_fields[name].description]
         text = inspect.cleandoc(model.__doc__ or "")
-        if model in METHODS:
-            text += " Default learning rate: {:g}, or {:g} with `lora`.".format(*model.learning_rates)  # type: ignore[attr-defined]
+        if issubclass(model, Stage) and model in OWN_METHODS:
+            text += " Default learning rate: {:g}, or {:g} with `lora`.".format(*model.learning_rates)
         table = "\n".join(["", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]) if rows else ""
         blocks.append(f"{heading}\n\n{text}\n{table}")
     return "\n".join(blocks)
@@ -126,14 +127,13 @@ def _with_shorthands(node: Any) -> Any:
         {k: node[k] for k in ("description", "default") if k in node},
     )
     if node.get("type") == "array":
-        weights = [{"additionalProperties": {"type": "number"}, "type": "object"}] * (
-            "/Mix" in json.dumps(node["items"])
-        )
+        is_mixture = "/Mix" in json.dumps(node["items"])
+        weights = [{"additionalProperties": {"type": "number"}, "type": "object"}] if is_mixture else []
         return {"anyOf": [node, node["items"], *weights], **notes}
     if target in SHORTHANDS:
         return {"anyOf": [node, {"type": list(SHORTHANDS[target])}], **notes}
     if {"$ref": "#/$defs/Math"} in node.get("oneOf", []):
-        return {"anyOf": [*node["oneOf"], {"enum": [r.kind for r in REWARDS if "name" in r.model_fields]}]}
+        return {"anyOf": [*node["oneOf"], {"enum": [r.kind for r in OWN_REWARDS if "name" in r.model_fields]}]}
     return node
 
 
@@ -147,3 +147,4 @@ def schema() -> dict[str, Any]:
 if __name__ == "__main__":
     Path("docs/config.md").write_text(reference(), encoding="utf-8")
     Path("config/schema.json").write_text(json.dumps(schema(), indent=1) + "\n", encoding="utf-8")
+    write_json(FIRST_DEFAULTS, with_new_keys(FINGERPRINTED))

@@ -1,26 +1,31 @@
 """The commands that answer as long as they run: `chat` and `serve-reward`."""
 
 import sys
-from argparse import Namespace
 from contextlib import suppress
-from pathlib import Path
 
+import click
 import yaml
-from pydantic import create_model
 
-from fairl_steps.cli.options import plan_of, printable
+from fairl_steps.api.experiment import Experiment
+from fairl_steps.cli.options import examples, takes_experiment
 from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.plan.graph import Plan
+from fairl_steps.core.progress import printable
 from fairl_steps.core.runtime.supervisor import run_here
 from fairl_steps.core.settings.base import Settings
 from fairl_steps.core.settings.document import Document
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.load import Loader
-from fairl_steps.core.settings.rewards import BUILT_IN, AnyReward
-from fairl_steps.core.specs import FetchSpec, ModelRef
+from fairl_steps.core.settings.rewards import AnyReward, named_rewards
+from fairl_steps.core.specs import ModelRef
+from fairl_steps.fetch.jobs import FetchSpec
 
 
-def _finished_model(arguments: Namespace) -> tuple[ModelRef, Path]:
-    plan, name = plan_of(arguments), arguments.stage
+class ServedReward(Settings):
+    reward: AnyReward
+
+
+def _finished_model(plan: Plan, name: str) -> ModelRef:
     local = {name: model for name, model in plan.models.items() if isinstance(model, ModelRef)}
     if name not in local:
         raise UserError(f"no single model is called '{name}'. {suggest(name, local)}")
@@ -32,23 +37,31 @@ def _finished_model(arguments: Namespace) -> tuple[ModelRef, Path]:
     for job in plan.jobs.values():
         if isinstance(job.spec, FetchSpec) and job.spec.model.folder == model.root.folder:
             run_here(job.spec)
-    return model, plan.store.root
+    return model
 
 
-def chat(arguments: Namespace) -> None:
+@click.command(epilog=examples("chat dpo my.yaml"))
+@click.argument("model")
+@takes_experiment
+@click.option("--system", help="A system prompt.")
+@click.option("--temperature", default=0.0, show_default=True, help="0 is greedy.")
+@click.option("--max-new-tokens", default=256, show_default=True)
+def chat(experiment: Experiment, model: str, system: str | None, temperature: float, max_new_tokens: int) -> None:
     """Talk to a stage's model, or to `base`. /reset forgets the chat so far, and Ctrl-D ends it."""
-    given = {"temperature": arguments.temperature, "max_new_tokens": arguments.max_new_tokens}
-    sampling, (source, store) = Document("the command line", given).validate(Sampling), _finished_model(arguments)
+    given = {"temperature": temperature, "max_new_tokens": max_new_tokens}
+    sampling = Document("the command line", given).validate(Sampling)
+    with experiment.planned(pin=True) as plan:
+        source, store = _finished_model(plan, model), plan.store.root
     from fairl_steps.lib.generation.dialogue import Dialogue
 
-    dialogue, typed = Dialogue(source, store, sampling, arguments.system), sys.stdin.isatty()
+    dialogue, typed = Dialogue(source, store, sampling, system), sys.stdin.isatty()
     if typed:
         import readline  # noqa: F401  # Gives `input` its line editing.
 
         print(f"Talking to {source.name}. /reset forgets the chat so far, and Ctrl-D ends it.")
     with suppress(EOFError):
         while True:
-            text = input("> " * typed)
+            text = input("> " if typed else "")
             if text.strip() == "/reset":
                 dialogue.turns.clear()
             elif text.strip():
@@ -58,21 +71,26 @@ def chat(arguments: Namespace) -> None:
                     print(f"error: {error}", file=sys.stderr)
 
 
-def serve_reward(arguments: Namespace) -> None:
+@click.command(
+    "serve-reward", epilog=examples("serve-reward math --port 5000", "serve-reward '{name: length, target: 80}'")
+)
+@click.argument("name")
+@click.option("--host", default="127.0.0.1", help="Default: this machine only.")
+@click.option("--port", default=5000, show_default=True)
+def serve_reward(name: str, host: str, port: int) -> None:
     """Serve a built-in reward over HTTP, for `url` rewards."""
     from fairl_steps.lib.rewards.server import make_server
 
     try:
-        written = yaml.load(arguments.reward, Loader)
+        written = yaml.load(name, Loader)
     except yaml.YAMLError:
-        raise UserError(f"{arguments.reward} is neither a reward's name nor valid YAML.") from None
-    holder = create_model("Holder", __base__=Settings, reward=(AnyReward, ...))
-    reward = Document("the command line", {"reward": written}).validate(holder).reward  # type: ignore[attr-defined]
-    if reward.kind not in BUILT_IN:
-        raise UserError(f"only built-in rewards can be served: {', '.join(BUILT_IN)}.")
+        raise UserError(f"{name} is neither a reward's name nor valid YAML.") from None
+    reward = Document("the command line", {"reward": written}).validate(ServedReward).reward
+    if reward.kind not in named_rewards():
+        raise UserError(f"only built-in rewards can be served: {', '.join(named_rewards())}.")
     try:
-        server = make_server(reward, arguments.host, arguments.port)
+        server = make_server(reward, host, port)
     except (OSError, OverflowError) as error:
-        raise UserError(f"cannot listen on {arguments.host}:{arguments.port} ({error}). Choose another.") from None
-    print(f"serving {reward.kind} at http://{arguments.host}:{server.server_port}", flush=True)
+        raise UserError(f"cannot listen on {host}:{port} ({error}). Choose another.") from None
+    print(f"serving {reward.kind} at http://{host}:{server.server_port}", flush=True)
     server.serve_forever()

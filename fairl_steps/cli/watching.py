@@ -1,75 +1,88 @@
 """The commands that show how far a run has come: `status`, `dag` and `logs`."""
 
 import time
-from argparse import Namespace
 from collections import Counter
+from pathlib import Path
+from typing import get_args
 
-from fairl_steps.cli.options import plan_of, printable
+import click
+
+from fairl_steps.api.experiment import Experiment
+from fairl_steps.cli.options import PATH, examples, takes_experiment
 from fairl_steps.core.errors import UserError, suggest
 from fairl_steps.core.files import atomic
-from fairl_steps.core.plan.build import boxes
-from fairl_steps.core.plan.status import states
+from fairl_steps.core.log_reader import LogReader
+from fairl_steps.core.plan.graph import Job, Plan
+from fairl_steps.core.plan.status import State, states
+from fairl_steps.core.progress import printable
 from fairl_steps.core.store.artifacts import Store
 from fairl_steps.core.store.locks import is_held
 from fairl_steps.core.store.records import is_live
 from fairl_steps.lib.dag import columns, draw
 from fairl_steps.lib.scores.wording import table
 
-# The state that a box of several jobs shows is the first of these that any of them has.
-URGENCY = ("failed", "running", "out of date", "waiting", "to do", "done", "not needed")
+URGENCY: tuple[State, ...] = get_args(State)
 
 
-def status(arguments: Namespace) -> None:
+@click.command(epilog=examples("status my.yaml", "status my.yaml --set stages.dpo.beta=0.2"))
+@takes_experiment
+def status(experiment: Experiment) -> None:
     """List what is done, running, failed or out of date, and which setting or file made it so."""
-    plan = plan_of(arguments)
-    rows = [
-        [plan.jobs[artifact].spec.name, state, printable(note)]
-        for artifact, (state, note) in states(plan).items()
-        if state in ("running", "failed") or (state != "not needed" and plan.jobs[artifact].spec.store != plan.checks)
-    ]
-    counts = Counter(state for _, state, _ in rows)
-    print(table(rows), ", ".join(f"{counts[state]} {state}" for state in URGENCY if counts[state]), sep="\n\n")
+    jobs = experiment.job_states()
+    counts = Counter(job.state for job in jobs)
+    print(table([[job.job, job.state, printable(job.note)] for job in jobs]), end="\n\n")
+    print(", ".join(f"{counts[state]} {state}" for state in URGENCY if counts[state]))
 
 
-def dag(arguments: Namespace) -> None:
-    """Draw the graph of jobs as an SVG file, coloured by their state, and print it in outline."""
-    plan = plan_of(arguments)
-    graph, found = boxes(plan), states(plan)
-    shown = {name: min((found[job][0] for job in node.ids), key=URGENCY.index) for name, node in graph.items()}
-    captions = {name: f"{len(node.ids)} jobs, " * bool(node.ids[1:]) + shown[name] for name, node in graph.items()}
-    with atomic(output := arguments.output or plan.folder / "dag.svg") as file:
+@click.command(epilog=examples("dag my.yaml -o jobs.svg"))
+@takes_experiment
+@click.option("-o", "--output", type=PATH, help="Default: results/<name>/dag.svg.")
+def dag(experiment: Experiment, output: Path | None) -> None:
+    """Draw the jobs as an SVG file, coloured by their state, and print them in outline."""
+    with experiment.planned() as plan:
+        graph, found = plan.boxes(), states(plan)
+    # A box of several jobs shows the most urgent of their states.
+    shown = {name: min((found[job].state for job in node.ids), key=URGENCY.index) for name, node in graph.items()}
+    captions = {
+        name: f"{len(node.ids)} jobs, {shown[name]}" if node.ids[1:] else shown[name] for name, node in graph.items()
+    }
+    with atomic(output := output or plan.folder / "dag.svg") as file:
         file.write(draw(graph, captions, shown))
     order = [name for layer in columns(graph) for name in layer]
-    rows = [[name, captions[name], "after " * bool(graph[name].needs) + ", ".join(graph[name].needs)] for name in order]
+    rows = [
+        [name, captions[name], f"after {', '.join(graph[name].needs)}" if graph[name].needs else ""] for name in order
+    ]
+    twins = {name: first for name, first in plan.same_as.items() if name in plan.config.stages}
+    rows += [[name, found[plan.targets[name][0]].state, f"same as {first}"] for name, first in twins.items()]
     print(table(rows), f"Drawn in {output}", sep="\n\n")
 
 
-def logs(arguments: Namespace) -> None:
-    """Print a job's log, and follow it for as long as the job runs or waits. A sweep's name stands for all its jobs."""
-    plan = plan_of(arguments)
-    names = [*plan.targets, *(log.stem for log in plan.folder.glob("logs/*.log"))]
-    if arguments.stage not in names:
-        raise UserError(f"no job is called '{arguments.stage}'. {suggest(arguments.stage, names)}")
-    jobs = [plan.jobs[artifact] for artifact in plan.targets.get(arguments.stage, [])]
-    read = dict.fromkeys(list(map(plan.log, jobs)) or [plan.folder / "logs" / f"{arguments.stage}.log"], 0)
+def _will_write_more(plan: Plan, jobs: list[Job]) -> bool:
+    stores = [(Store(job.spec.store), job.spec.id) for job in jobs]
+    if any(is_held(store.lock_file(artifact)) for store, artifact in stores):
+        return True
+    return not all(store.manifest(artifact) for store, artifact in stores) and is_live(plan.folder)
 
-    def goes_on() -> bool:
-        stores = [(Store(job.spec.store), job.spec.id) for job in jobs]
-        if any(is_held(store.lock_file(artifact)) for store, artifact in stores):
-            return True
-        return not all(store.manifest(artifact) for store, artifact in stores) and is_live(plan.folder)
 
+@click.command(epilog=examples("logs dpo my.yaml"))
+@click.argument("name")
+@takes_experiment
+@click.option("--no-follow", is_flag=True, help="Print what is there, and end.")
+def logs(experiment: Experiment, name: str, no_follow: bool) -> None:
+    """Print a job's log, and follow it while the job runs or waits. A sweep's name stands for all its jobs."""
+    with experiment.planned() as plan:
+        names = [*plan.targets, *(log.stem for log in plan.folder.glob("logs/*.log"))]
+    if name not in names:
+        raise UserError(f"no job is called '{name}'. {suggest(name, names)}")
+    jobs = [plan.jobs[artifact] for artifact in plan.targets.get(name, [])]
+    readers = list(map(LogReader, dict.fromkeys(map(plan.log, jobs)) or [plan.folder / "logs" / f"{name}.log"]))
     while True:
-        following = goes_on() and not arguments.no_follow  # Asked first, so that the job's last lines are not missed.
-        for log in (log for log in read if log.exists()):
-            with log.open("rb") as file:
-                file.seek(read[log])
-                text, newline, rest = file.read().rpartition(b"\n")
-            read[log] += len(text + newline)
-            for line in (text + newline + rest * (not following)).decode(errors="replace").splitlines():
-                print(f"{log.stem}: " * (len(read) > 1) + printable(line), flush=True)
+        following = not no_follow and _will_write_more(plan, jobs)  # Asked first, so that no last line is missed.
+        for reader in readers:
+            for line in map(printable, reader.new_lines(unfinished_too=not following)):
+                print(f"{reader.path.stem}: {line}" if len(readers) > 1 else line, flush=True)
         if not following:
             break
         time.sleep(1)
-    if not any(log.exists() for log in read):
-        print(f"{arguments.stage} has no log here: it has not started, or another experiment made its result.")
+    if not any(reader.path.exists() for reader in readers):
+        print(f"{name} has no log here: it has not started, or another experiment made its result.")

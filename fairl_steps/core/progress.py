@@ -1,6 +1,7 @@
-"""The lines that a job prints for its user. Snakemake's terminal repeats those that begin with `MARK`."""
+"""The lines that a job prints for its user. A run's terminal repeats those that begin with `MARK`."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -30,6 +31,15 @@ def quiet(silenced: bool = True) -> Iterator[None]:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+def printable(text: str) -> str:
+    """With control characters shown, so that the terminal does not obey them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def duration(seconds: float) -> str:

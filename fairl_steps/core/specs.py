@@ -1,17 +1,17 @@
-"""Job specs: everything that one job needs, written by the plan and read by the step."""
+"""Job specs hold everything that one job needs. The plan writes them, and the step reads them.
+
+Specs are stored in manifests, so a field may be added, with a default, but never renamed.
+"""
 
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from fairl_steps.core.settings.experiments import Best, Gate, Wandb
-from fairl_steps.core.settings.methods import AnyStage
-from fairl_steps.core.settings.resources import Resources
-from fairl_steps.core.settings.rewards import RewardList
+from fairl_steps.core.settings.resources import Resources, one_cpu_process
 from fairl_steps.core.settings.services import Endpoint
 from fairl_steps.core.settings.sources import Data, Dtype
-from fairl_steps.core.settings.tasks import AnyEvaluation, Inference, LmEval, Mmlu, MultipleChoice
+from fairl_steps.core.settings.tasks import Inference
 
 
 class Record(BaseModel):
@@ -33,7 +33,7 @@ class Pretrained(Record):
     trust_remote_code: bool
 
     @property
-    def template(self) -> Any:
+    def template(self) -> object:
         """What the config changes about how the model reads a chat."""
         return [self.chat_template, self.template_variables] if self.template_variables else self.chat_template
 
@@ -103,8 +103,30 @@ class Spec(Record):
 
     def models(self) -> list[ModelRef]:
         """Every model that the job reads."""
-        named = [getattr(self, name, None) for name in ("start", "model")]
-        return [model for model in [*named, *self.helpers.values()] if isinstance(model, ModelRef)]
+        return list(self.helpers.values())
+
+    def input_files(self) -> list[dict[str, str]]:
+        """The user's files that the job reads: mappings from their paths to their hashes."""
+        return [self.files]
+
+    def optional_packages(self) -> dict[str, str]:
+        """The optional modules that the job needs, each with the setting that asks for it."""
+        return {}
+
+    def has_known_imports(self) -> bool:
+        """Whether the job runs a model with nothing but fairl's own code, and so can skip slow imports."""
+        return False
+
+    def memory_advice(self) -> str:
+        """What to change when the job runs out of GPU memory."""
+        return (
+            "Lower `micro_batch_tokens` or `concurrency`. If the weights alone do not fit, spread them over several "
+            "GPUs with `resources: {gpus: 4, processes: 1}`."
+        )
+
+    def use_resources(self, resources: Resources) -> None:
+        """Run on other resources than the config's. Raises pydantic's errors if the job cannot."""
+        self.resources = resources if self.wants_gpu else one_cpu_process(resources)
 
     @property
     def work(self) -> Path:
@@ -123,90 +145,8 @@ class Spec(Record):
 
     @property
     def output(self) -> Path:
-        """Becomes the artifact."""
+        """Becomes the job's folder in the store."""
         return self.work / "output"
-
-
-class FetchSpec(Spec):
-    model: Pretrained
-
-
-class PrepareSpec(Spec):
-    settings: Data | Mmlu | MultipleChoice | LmEval
-    source: Source
-    seed: int
-
-
-class TrainSpec(Spec):
-    settings: AnyStage
-    seed: int
-    start: ModelRef
-    data: dict[str, DataRef]
-    deepspeed: dict | None = None
-    tensorboard: Path | None = None
-    wandb: Wandb | None = None
-
-    @property
-    def trained(self) -> ModelRef:
-        """The model that this stage makes."""
-        return self.start.model_copy(
-            update={
-                "name": self.name,
-                "stage": self.id,
-                "merged": None,
-                "added_tokens": self.start.added_tokens + getattr(self.settings, "add_tokens", []),
-                "pad_token": getattr(self.settings, "pad_token", None) or self.start.pad_token,
-                "quantized": self.start.quantized or bool(self.settings.quantize),
-            }
-        )
-
-
-class MergeSpec(Spec):
-    model: ModelRef
-
-
-class TaskSpec(Spec):
-    settings: AnyEvaluation | Inference
-    seed: int
-    model: ModelRef | EndpointRef
-    data: DataRef
-    # For a task that scores an inference job's responses, that job's artifact.
-    responses: str | None = None
-
-    @property
-    def weights(self) -> ModelRef:
-        """The model, in a job that the settings let no endpoint do."""
-        assert isinstance(self.model, ModelRef)
-        return self.model
-
-
-class ScoreSpec(Spec):
-    """Rewards for an inference job's responses."""
-
-    rewards: RewardList
-    inference: Inference
-    responses: str
-    data: DataRef
-
-
-class ChoiceSpec(Spec):
-    settings: Best
-    # Their names, by artifact.
-    candidates: dict[str, str]
-
-
-class OverlapSpec(Spec):
-    settings: AnyEvaluation
-    data: DataRef
-    trained_on: list[DataRef]
-
-
-class PreflightSpec(Spec):
-    stages: list[TrainSpec] = []
-    tasks: list[TaskSpec] = []
-    scorings: list[ScoreSpec] = []
-    # The datasets that do not exist yet, since other jobs' responses will make them.
-    later: list[str] = []
 
 
 class Node(Record):
@@ -225,27 +165,3 @@ class ModelNote(Record):
     sweep: str | None = None
     values: dict[str, Any] = {}
     snapshot_of: tuple[str, int] | None = None
-
-
-class ReportSpec(Spec):
-    folder: str
-    links: dict[str, str]
-    notes: dict[str, ModelNote]
-    graph: dict[str, Node]
-    gates: dict[str, Gate]
-
-
-SPECS: dict[str, type[Spec]] = {
-    "fetch": FetchSpec,
-    "prepare": PrepareSpec,
-    "preflight": PreflightSpec,
-    "overlap": OverlapSpec,
-    "train": TrainSpec,
-    "merge": MergeSpec,
-    "infer": TaskSpec,
-    "evaluate": TaskSpec,
-    "score": ScoreSpec,
-    "choose": ChoiceSpec,
-    "report": ReportSpec,
-    "gate": Spec,
-}

@@ -3,8 +3,8 @@
 from statistics import fmean
 
 from fairl_steps.core.settings.tasks import Generative
-from fairl_steps.core.specs import TaskSpec
 from fairl_steps.evaluate.statistics import Scored, accuracy
+from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.infer.responding import respond
 from fairl_steps.lib.data.stored import INDEX, input_columns
 from fairl_steps.lib.rewards.graders import grader_for, reference_answer

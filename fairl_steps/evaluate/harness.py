@@ -7,11 +7,11 @@ from typing import Any
 
 from fairl_steps.core.errors import UserError, suggest
 from fairl_steps.core.files import hash_value
-from fairl_steps.core.settings.tasks import LmEval
-from fairl_steps.core.specs import TaskSpec
 from fairl_steps.evaluate.harness_tasks import load_tasks
 from fairl_steps.evaluate.statistics import Scored, Z, accuracy, mean
+from fairl_steps.evaluate.tasks import LmEval
 from fairl_steps.infer import task_runtime
+from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.lib.models.loading import load_chat
 
 
@@ -34,7 +34,11 @@ def _run(spec: TaskSpec, settings: LmEval) -> dict[str, Any]:
         **{f"{name}_seed": 1234 + spec.seed for name in ("numpy_random", "torch_random", "fewshot_random")},
     )
     # Its results hold numpy's numbers and functions.
-    return dict(json.loads(json.dumps(results, default=lambda value: getattr(value, "tolist", value.__str__)())))
+    return dict(
+        json.loads(
+            json.dumps(results, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+        )
+    )
 
 
 def evaluate(spec: TaskSpec, settings: LmEval) -> Scored:

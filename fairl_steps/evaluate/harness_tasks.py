@@ -1,9 +1,12 @@
 """Finds a task of lm-evaluation-harness, which loads its own data."""
 
+from pathlib import Path
 from typing import Any
 
 from fairl_steps.core.errors import Outage, UserError, suggest
-from fairl_steps.core.settings.tasks import LmEval
+from fairl_steps.core.specs import Source
+from fairl_steps.evaluate.tasks import LmEval
+from fairl_steps.lib.data.values import RowCounts
 
 
 def load_tasks(settings: LmEval) -> tuple[Any, dict[str, Any]]:
@@ -32,3 +35,9 @@ def load_tasks(settings: LmEval) -> tuple[Any, dict[str, Any]]:
     if settings.metric and (metric := settings.metric.partition(",")[0]) not in metrics:
         raise UserError(f"{settings.name} has no metric '{metric}'. {suggest(metric, metrics)}")
     return manager, tasks
+
+
+def prepare_task(source: Source, settings: LmEval, output: Path) -> dict[str, Any]:
+    """Has lm-eval download the task's data into its own cache."""
+    count = sum(len(task.eval_docs) for task in load_tasks(settings)[1].values())
+    return {"shape": "an lm-eval task", **RowCounts(count).report()}

@@ -3,13 +3,12 @@
 from typing import Any
 
 from fairl_steps.core.errors import UserError
-from fairl_steps.core.settings.tasks import Loss
-from fairl_steps.core.specs import TaskSpec
+from fairl_steps.evaluate.tasks import Loss
+from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.lib.data.chat import Chat, Sequence
-from fairl_steps.lib.data.examples import Encoding, demonstration
+from fairl_steps.lib.data.examples import Encoding, demonstration, encode_rows
 from fairl_steps.lib.data.stored import task_rows
 from fairl_steps.lib.data.values import Row, RowCounts, describe
-from fairl_steps.train.stage_data import encode_rows
 
 
 def held_out_sequences(

@@ -4,11 +4,12 @@ import math
 
 from fairl_steps.core.files import hash_value
 from fairl_steps.core.progress import say
-from fairl_steps.core.settings.tasks import Loss
-from fairl_steps.core.specs import TaskSpec
 from fairl_steps.evaluate.held_out import held_out_sequences
 from fairl_steps.evaluate.statistics import Scored, mean
+from fairl_steps.evaluate.tasks import Loss
 from fairl_steps.infer import task_runtime
+from fairl_steps.infer.jobs import TaskSpec
+from fairl_steps.lib import parts
 from fairl_steps.lib.data.stored import INDEX, input_columns
 from fairl_steps.lib.data.values import describe
 from fairl_steps.lib.models.loading import load_chat
@@ -21,8 +22,8 @@ def evaluate(spec: TaskSpec, settings: Loss) -> Scored:
     rows, groups, report = held_out_sequences(spec, settings, load_chat(spec.weights))
     say(describe(report))
     model, budget = task_runtime.load_model(spec), task_runtime.budget_of(spec)
-    parts = task_runtime.in_parts(spec, groups, ROWS_PER_PART, "row", lambda part: log_likelihoods(model, part, budget))
-    sums, tokens = [-sum(values) for values in parts], [sum(sum(s.trained[1:]) for s in group) for group in groups]
+    log_probs = parts.in_parts(spec, groups, ROWS_PER_PART, "row", lambda part: log_likelihoods(model, part, budget))
+    sums, tokens = [-sum(values) for values in log_probs], [sum(sum(s.trained[1:]) for s in group) for group in groups]
     loss, usual = sum(sums) / sum(tokens), sum(tokens) / len(rows)
     # The loss is a ratio of two sums over rows. To first order, it varies as the mean of these does.
     scores = [loss + (total - loss * count) / usual for total, count in zip(sums, tokens, strict=True)]

@@ -6,13 +6,15 @@ from string import ascii_uppercase
 
 from fairl_steps.core.progress import warn
 from fairl_steps.core.settings.generation import Sampling
-from fairl_steps.core.settings.tasks import MultipleChoice
-from fairl_steps.core.specs import EndpointRef, TaskSpec
+from fairl_steps.core.specs import EndpointRef
 from fairl_steps.evaluate.mmlu_categories import CATEGORY
 from fairl_steps.evaluate.questions import encode_question, load_questions, options, put_question
 from fairl_steps.evaluate.statistics import Scored, accuracy
+from fairl_steps.evaluate.tasks import MultipleChoice
 from fairl_steps.infer import task_runtime
+from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.infer.responding import generate
+from fairl_steps.lib import parts
 from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.generation import endpoint
@@ -46,14 +48,14 @@ def _likeliest(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], e
         scores = log_likelihoods(model, groups, task_runtime.budget_of(spec))
         return [_sample(*values, settings) for values in zip(part, scores, cut_off, strict=True)]
 
-    return task_runtime.in_parts(spec, questions, QUESTIONS_PER_PART, "question", score)
+    return parts.in_parts(spec, questions, QUESTIONS_PER_PART, "question", score)
 
 
 def _written(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], examples: Examples) -> list[Row]:
     sampling, cut_off = Sampling(max_new_tokens=settings.max_new_tokens), [False] * len(questions)
     if isinstance(spec.model, EndpointRef):
         chats = [{"messages": put_question(one, examples[one["subject"]], settings)} for one in questions]
-        answers = endpoint.ask(spec, spec.model.settings, sampling, chats, 1)
+        answers = endpoint.ask(spec, spec.model.settings, sampling, chats, 1, spec.seed)
     else:
         chat, context = load_chat(spec.model), context_length(load_config(spec.model))
         prompts = [encode_question(one, examples[one["subject"]], settings, chat)[0] for one in questions]

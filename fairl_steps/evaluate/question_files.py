@@ -10,8 +10,8 @@ from fairl_steps.core.errors import UserError, brief, suggest
 from fairl_steps.core.files import write_jsonl
 from fairl_steps.core.settings.formats import MMLU_FILE, format_of
 from fairl_steps.core.settings.sources import Data
-from fairl_steps.core.settings.tasks import MultipleChoice
 from fairl_steps.core.specs import Source
+from fairl_steps.evaluate.tasks import MultipleChoice
 from fairl_steps.lib.data import tables
 from fairl_steps.lib.data.messages import parsed
 from fairl_steps.lib.data.readers import Rows, Spelling, read_file, read_rows

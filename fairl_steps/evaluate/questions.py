@@ -6,7 +6,7 @@ from string import ascii_uppercase
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import read_jsonl
-from fairl_steps.core.settings.tasks import MultipleChoice
+from fairl_steps.evaluate.tasks import MultipleChoice
 from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.data.messages import Message
 from fairl_steps.lib.data.values import Dropped, Row

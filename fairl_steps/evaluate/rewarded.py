@@ -2,12 +2,13 @@
 
 from statistics import fmean
 
-from fairl_steps.core.settings.tasks import RewardTask
-from fairl_steps.core.specs import TaskSpec
 from fairl_steps.evaluate.statistics import Scored, mean
+from fairl_steps.evaluate.tasks import RewardTask
 from fairl_steps.infer import task_runtime
+from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.lib.data.stored import INDEX
-from fairl_steps.lib.rewards.loading import load_rewards, score_responses
+from fairl_steps.lib.rewards.loading import load_rewards
+from fairl_steps.score.responses import score_responses
 
 
 def evaluate(spec: TaskSpec, settings: RewardTask) -> Scored:

@@ -6,10 +6,12 @@ from typing import Any
 from fairl_steps.core.files import write_json, write_jsonl
 from fairl_steps.core.progress import say
 from fairl_steps.core.settings.tasks import Evaluation
-from fairl_steps.core.specs import ModelRef, TaskSpec
+from fairl_steps.core.specs import ModelRef
 from fairl_steps.core.store.artifacts import Store
 from fairl_steps.evaluate.statistics import Scored
 from fairl_steps.infer import task_runtime
+from fairl_steps.infer.jobs import TaskSpec
+from fairl_steps.lib import parts
 from fairl_steps.lib.data.stored import is_first_sample
 from fairl_steps.lib.models import hardware
 
@@ -21,7 +23,7 @@ def run(spec: TaskSpec) -> dict[str, Any]:
     if number and number > len(Store(spec.store).open(str(spec.weights.stage))[1]["snapshots"]):
         say("the stage ended before this snapshot, so there is nothing to evaluate")
         return {}
-    task_runtime.begin()
+    parts.join_ranks()
     scored: Scored = pkgutil.resolve_name(spec.settings.implementation)(spec, spec.settings)
     summary: dict[str, Any] = {
         "task": spec.settings.task,
@@ -33,7 +35,7 @@ def run(spec: TaskSpec) -> dict[str, Any]:
         write_jsonl(spec.output / "samples.jsonl", scored.samples)
         firsts = filter(is_first_sample, scored.samples)
         answers = [str(sample.get("response", sample.get("prediction", ""))) for sample in firsts]
-        scores = {name: getattr(scored, name) for name in ("scores", "basis", "own_scores")}
+        scores = {"scores": scored.scores, "basis": scored.basis, "own_scores": scored.own_scores}
         write_json(spec.output / "scores.json", scores | {"answers": [] if scored.own_scores else answers})
     say(f"{summary['metric']} {summary[summary['metric']]:.4g} on {summary['n']} questions")
     return task_runtime.details(spec)

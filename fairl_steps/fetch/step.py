@@ -1,22 +1,29 @@
 """Download a model into the Hub's cache, so that compute nodes need no network."""
 
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub import HfApi, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from fairl_steps.core.errors import Outage, UserError
-from fairl_steps.core.files import read_json_or
+from fairl_steps.core.files import read_json
 from fairl_steps.core.progress import say
-from fairl_steps.core.specs import FetchSpec, Pretrained
+from fairl_steps.core.specs import Pretrained
+from fairl_steps.fetch.jobs import FetchSpec
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
 def _is_cached(model: Pretrained) -> bool:
-    index = read_json_or(model.folder / "model.safetensors.index.json", {"weight_map": {"": "model.safetensors"}})
-    return all((model.folder / name).exists() for name in ["config.json", *index["weight_map"].values()])
+    def cached(name: str) -> Path | None:
+        found = try_to_load_from_cache(model.path, name, revision=model.revision)
+        return Path(found) if isinstance(found, str) else None
+
+    index = cached("model.safetensors.index.json")
+    weights = read_json(index)["weight_map"].values() if index else ["model.safetensors"]
+    return all(map(cached, {"config.json", *weights}))
 
 
 def run(spec: FetchSpec) -> dict[str, Any]:

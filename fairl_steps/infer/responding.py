@@ -7,9 +7,10 @@ from fairl_steps.core.progress import say
 from fairl_steps.core.runtime.layout import Layout
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.tasks import Generative
-from fairl_steps.core.specs import EndpointRef, TaskSpec
-from fairl_steps.infer import task_runtime
+from fairl_steps.core.specs import EndpointRef
+from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.infer.task_runtime import budget_of, details, dtype_of, load_model
+from fairl_steps.lib import parts
 from fairl_steps.lib.data.chat import Chat, Sequence
 from fairl_steps.lib.data.stored import INDEX, ORIGIN, task_rows
 from fairl_steps.lib.data.values import Dropped, Row
@@ -63,7 +64,7 @@ def generate(spec: TaskSpec, settings: Sampling, chat: Chat, requests: list[Requ
     def answer(part: list[Request]) -> list[list[Row]]:
         groups = backend.generate(part, samples)
         answers = [[sample(number, reply.ids) for number, reply in enumerate(group)] for group in groups]
-        if isinstance(backend, BuiltIn) and getattr(settings, "confidence", False):
+        if isinstance(backend, BuiltIn) and settings.wants_confidence:
             texts = [
                 [Sequence.of(r.prompt, reply.ids) for reply in group] for r, group in zip(part, groups, strict=True)
             ]
@@ -72,14 +73,14 @@ def generate(spec: TaskSpec, settings: Sampling, chat: Chat, requests: list[Requ
                     one["confidence"] = math.exp(total / len(reply.ids))
         return answers
 
-    return task_runtime.in_parts(spec, requests, max(1, REPLIES_PER_PART // samples), "prompt", answer)
+    return parts.in_parts(spec, requests, max(1, REPLIES_PER_PART // samples), "prompt", answer)
 
 
 def respond(spec: TaskSpec, settings: Generative) -> list[tuple[Row, list[Row]]]:
     """Each of the job's rows, with its samples."""
     if isinstance(spec.model, EndpointRef):
         rows = task_rows(spec.store, spec.data, settings)
-        answers = endpoint.ask(spec, spec.model.settings, settings, rows, settings.samples)
+        answers = endpoint.ask(spec, spec.model.settings, settings, rows, settings.samples, spec.seed)
     else:
         chat = load_chat(spec.model)
         rows, requests = prompted_rows(spec, settings, chat)

@@ -4,9 +4,10 @@ from typing import Any
 
 from fairl_steps.core.files import write_jsonl
 from fairl_steps.core.settings.tasks import Inference
-from fairl_steps.core.specs import TaskSpec
 from fairl_steps.infer import task_runtime
+from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.infer.responding import respond
+from fairl_steps.lib import parts
 from fairl_steps.lib.data.spreadsheet import write_csv
 from fairl_steps.lib.data.stored import input_columns
 from fairl_steps.lib.models import hardware
@@ -14,7 +15,7 @@ from fairl_steps.lib.models import hardware
 
 def run(spec: TaskSpec) -> dict[str, Any]:
     assert isinstance(spec.settings, Inference)
-    task_runtime.begin()
+    parts.join_ranks()
     responses = [
         {f"input_{name}" if name in sample else name: value for name, value in input_columns(row).items()} | sample
         for row, samples in respond(spec, spec.settings)

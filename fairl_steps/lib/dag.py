@@ -1,8 +1,10 @@
 """Draws a graph of jobs as SVG, from left to right. It needs no Graphviz, which few clusters have."""
 
+from collections.abc import Mapping
 from html import escape
 from statistics import fmean
 
+from fairl_steps.core.plan.graph import direct_needs
 from fairl_steps.core.specs import Node
 
 HEIGHT, GAP, STEP, LETTER = 42, 14, 44, 7.3
@@ -24,20 +26,9 @@ def columns(graph: dict[str, Node]) -> list[list[str]]:
     return [[name for name in graph if depth[name] == number] for number in sorted(set(depth.values()))]
 
 
-def _direct(graph: dict[str, Node], order: list[str]) -> dict[str, list[str]]:
-    """Each box's needs, without those that its other needs imply."""
-    before: dict[str, set[str]] = {}
-    direct = {}
-    for name in order:
-        implied = set().union(*(before.get(need, set()) for need in graph[name].needs))
-        direct[name] = [need for need in graph[name].needs if need not in implied and need in before]
-        before[name] = implied | set(graph[name].needs)
-    return direct
-
-
-def draw(graph: dict[str, Node], captions: dict[str, str], states: dict[str, str]) -> str:
+def draw(graph: dict[str, Node], captions: Mapping[str, str], states: Mapping[str, str]) -> str:
     layers = columns(graph)
-    needs = _direct(graph, [name for layer in layers for name in layer])
+    needs = direct_needs({name: graph[name].needs for layer in layers for name in layer})
     # Each box's left, top and width.
     at: dict[str, tuple[float, float, float]] = {}
     left, edges, boxes = 2.0, [], []

@@ -4,9 +4,14 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import requests
+from requests.adapters import HTTPAdapter
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
 
 from fairl_steps.core.errors import Outage, UserError
 from fairl_steps.core.progress import say
@@ -23,21 +28,28 @@ class Client:
         self.url, self.headers = expand(settings.url), expand(settings.headers)
         self.extra_body = expand(settings.extra_body)
         self.pacing, self.next_request = threading.Lock(), 0.0
+        self.session = requests.Session()
+        for scheme in ("http://", "https://"):
+            self.session.mount(scheme, HTTPAdapter(pool_maxsize=settings.concurrency))
 
     def post(self, body: dict[str, Any], read: Callable[[Any], T]) -> T:
         """`read` takes the reply's JSON, and raises a ValueError that says what is wrong with it, to try again."""
-        settings = self.settings
-        for attempt in range(settings.retries + 1):
-            try:
-                return read(self._ask(body))
-            except requests.RequestException as error:  # Its text holds the URL with the secrets filled in.
-                fault = f"did not answer ({type(error).__name__})"
-            except ValueError as error:
-                fault = str(error)
-            if attempt < settings.retries:
-                say(f"the {self.noun} {fault}; trying again", every_rank=True)
-                time.sleep(settings.backoff * 2**attempt)
-        raise Outage(f"the {self.noun} at {settings.url} {fault}, in each of {settings.retries + 1} tries.")
+        tries = self.settings.retries + 1
+        retrying = Retrying(
+            retry=retry_if_exception_type(ValueError),
+            stop=stop_after_attempt(tries),
+            wait=wait_exponential(self.settings.backoff),
+            before_sleep=self._announce_retry,
+            reraise=True,
+        )
+        try:
+            return retrying(lambda: read(self._ask(body)))
+        except ValueError as fault:
+            raise Outage(f"the {self.noun} at {self.settings.url} {fault}, in each of {tries} tries.") from None
+
+    def _announce_retry(self, state: RetryCallState) -> None:
+        assert state.outcome
+        say(f"the {self.noun} {state.outcome.exception()}; trying again", every_rank=True)
 
     def _wait_for_turn(self) -> None:
         with self.pacing:
@@ -46,14 +58,18 @@ class Client:
             rate = self.settings.requests_per_minute
             self.next_request = time.monotonic() + (60 / rate if rate else 0)
 
-    def _ask(self, body: dict[str, Any]) -> Any:
+    def _ask(self, body: dict[str, Any]) -> object:
         self._wait_for_turn()
-        response = requests.post(
-            self.url, json=body, headers=self.headers, timeout=self.settings.timeout, allow_redirects=False
-        )
+        try:
+            response = self.session.post(
+                self.url, json=body, headers=self.headers, timeout=self.settings.timeout, allow_redirects=False
+            )
+        except requests.RequestException as error:  # Its text holds the URL with the secrets filled in.
+            raise ValueError(f"did not answer ({type(error).__name__})") from None
         if response.status_code >= 500 or response.status_code in (408, 429):
-            if (pause := response.headers.get("Retry-After", "")).isdigit():
-                self.next_request = max(self.next_request, time.monotonic() + min(int(pause), LONGEST_PAUSE))
+            with suppress(InvalidHeader):  # The pause holds for all of this client's threads.
+                pause = Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
+                self.next_request = max(self.next_request, time.monotonic() + min(pause, LONGEST_PAUSE))
             raise ValueError(f"answered HTTP {response.status_code}")
         if response.status_code >= 300:
             # A server's own message may quote the key, but the name of its error does not.

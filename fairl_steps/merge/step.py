@@ -6,11 +6,12 @@ import torch
 
 from fairl_steps.core.files import link_tree
 from fairl_steps.core.progress import warn
-from fairl_steps.core.specs import MergeSpec
 from fairl_steps.lib.models.adapters import MOSTLY_KEPT, lineage, merge_adapter
+from fairl_steps.lib.models.hardware import NAMED_DTYPES
 from fairl_steps.lib.models.loading import load_chat, load_weights
 from fairl_steps.lib.models.saving import check_weights, prepare_to_save
 from fairl_steps.merge.card import model_card
+from fairl_steps.merge.jobs import MergeSpec
 
 
 def run(spec: MergeSpec) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def run(spec: MergeSpec) -> dict[str, Any]:
     if chain.adapters:
         # An adapter's update is often smaller than the gap between two 16-bit numbers.
         dtype_name = spec.model.root.dtype.replace("auto", "float32")
-        dtype, chat = getattr(torch, dtype_name), load_chat(spec.model)
+        dtype, chat = NAMED_DTYPES[dtype_name], load_chat(spec.model)
         scorer = last["settings"]["method"] == "reward"
         model = load_weights(spec.model, chain.weights, dtype, scorer=scorer, quantize=quantize, device_map={"": "cpu"})
         if quantize:

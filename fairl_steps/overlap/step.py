@@ -7,12 +7,13 @@ from typing import Any
 
 from fairl_steps.core.files import write_json
 from fairl_steps.core.progress import say
-from fairl_steps.core.settings.tasks import MultipleChoice, OnRows
-from fairl_steps.core.specs import OverlapSpec
+from fairl_steps.core.settings.tasks import OnRows
 from fairl_steps.evaluate.questions import load_questions
+from fairl_steps.evaluate.tasks import MultipleChoice
 from fairl_steps.lib.data.messages import as_turns
 from fairl_steps.lib.data.stored import ORIGIN, read_split, task_rows
 from fairl_steps.lib.data.values import Row
+from fairl_steps.overlap.jobs import OverlapSpec
 
 RUN = 13
 # A shorter question is too common a phrase to count inside other text.
@@ -49,8 +50,9 @@ class Questions:
         holders: dict[Words, list[int]] = defaultdict(list)
         for number, text in enumerate(map(words, texts)):
             self.whole[text].append(number)
-            for run in set(_runs(text, min(RUN, len(text)))) if len(text) >= SHORTEST else []:
-                holders[run].append(number)
+            if len(text) >= SHORTEST:
+                for run in set(_runs(text, min(RUN, len(text)))):
+                    holders[run].append(number)
         # A run that many questions share is their template's wording, and says nothing about any one of them.
         self.holders = {run: numbers for run, numbers in holders.items() if len(numbers) <= max(2, len(texts) // 10)}
         self.sizes = Counter(number for numbers in self.holders.values() for number in numbers)

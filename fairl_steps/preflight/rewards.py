@@ -2,25 +2,30 @@
 
 from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import Any
 
 from fairl_steps.core.errors import Outage, UserError, brief
-from fairl_steps.core.settings.methods import Ppo, Rl
-from fairl_steps.core.settings.rewards import Format, FunctionReward, ServerReward, TagCount
-from fairl_steps.core.specs import Spec, TrainSpec
+from fairl_steps.core.registry import OUTSIDE
+from fairl_steps.core.settings.rewards import FunctionReward, Reward, ServerReward
+from fairl_steps.core.settings.rl import Rl
+from fairl_steps.core.settings.tasks import Task
+from fairl_steps.core.specs import Spec
 from fairl_steps.lib.data.chat import Chat
+from fairl_steps.lib.data.examples import Prompt
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.models.loading import has_score_head, load_chat, load_config
 from fairl_steps.lib.rewards.base import Completion
-from fairl_steps.lib.rewards.combined import SCORERS
+from fairl_steps.lib.rewards.combined import scorer_for
 from fairl_steps.lib.rewards.graders import grader_for, reference_answer
+from fairl_steps.lib.rewards.kinds import Format, TagCount
+from fairl_steps.train.jobs import TrainSpec
+from fairl_steps.train.methods import Ppo
 from fairl_steps.train.stage_data import StageData
 
 # Answers that are no plain numbers take some milliseconds each, so only this many different ones are tried.
 ANSWERS_TRIED = 5000
 
 
-def check_answers(settings: Any, name: str, rows: Iterable[tuple[str, Row]]) -> list[str]:
+def check_answers(settings: Reward | Task, name: str, rows: Iterable[tuple[str, Row]]) -> list[str]:
     grader = grader_for(settings)
     if grader is None:
         return []
@@ -42,17 +47,17 @@ def check_answers(settings: Any, name: str, rows: Iterable[tuple[str, Row]]) -> 
     return [f"{message} No reply to those can be right."] if faults else []
 
 
-def check_rewards(spec: Spec, rewards: list[Any], rows: Callable[[], Iterable[tuple[str, Row]]]) -> list[str]:
+def check_rewards(spec: Spec, rewards: list[Reward], rows: Callable[[], Iterable[tuple[str, Row]]]) -> list[str]:
     """`rows` gives each row with its origin, anew at each call."""
     findings = []
     trial = [Completion(str(reference_answer(row) or "A trial reply."), row) for _, row in islice(rows(), 2)]
     for reward in rewards:
         findings += check_answers(reward, f"the reward {reward.title}", rows())
-        if isinstance(reward, FunctionReward):
-            SCORERS["function"](reward)(trial)
+        if isinstance(reward, FunctionReward) or type(reward) in OUTSIDE:
+            scorer_for(reward)(trial)
         elif isinstance(reward, ServerReward):
             try:
-                SCORERS["url"](reward.model_copy(update={"retries": 0, "timeout": min(reward.timeout, 10)}))(trial)
+                scorer_for(reward.model_copy(update={"retries": 0, "timeout": min(reward.timeout, 10)}))(trial)
             except Outage as error:
                 findings.append(f"{error} It has to be up when {spec.name} starts.")
     for name, helper in spec.helpers.items():
@@ -62,9 +67,9 @@ def check_rewards(spec: Spec, rewards: list[Any], rows: Callable[[], Iterable[tu
     return findings
 
 
-def check_rl(spec: TrainSpec, stage: Rl, data: StageData, chat: Chat) -> list[str]:
+def check_rl(spec: TrainSpec, stage: Rl, data: StageData[Prompt], chat: Chat) -> list[str]:
     def rows() -> Iterable[tuple[str, Row]]:
-        return ((e.extra["origin"], e.extra["row"]) for examples in (data.train, data.validation) for e in examples)
+        return ((e.origin, e.row) for examples in (data.train, data.validation) for e in examples)
 
     findings = check_rewards(spec, stage.rewards, rows)
     for reward in stage.rewards:
@@ -76,6 +81,6 @@ def check_rl(spec: TrainSpec, stage: Rl, data: StageData, chat: Chat) -> list[st
     if critic and load_chat(critic).tokenizer.get_vocab() != chat.tokenizer.get_vocab():
         fix = "Use `critic: policy`."
         raise UserError(f"the critic reads the policy's tokens, but {critic.name} has another vocabulary. {fix}")
-    if stage.method == "ppo" and stage.batch_size * stage.minibatches * stage.group_size == 1:
+    if isinstance(stage, Ppo) and stage.batch_size * stage.minibatches * stage.group_size == 1:
         findings.append("a rollout of one completion has nothing to be compared with. Raise `batch_size`.")
     return findings

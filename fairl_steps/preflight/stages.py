@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from peft import get_peft_model
 from pydantic import TypeAdapter, ValidationError
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel, TrainingArguments
 
 from fairl_steps.core.errors import UserError, brief, suggest
-from fairl_steps.core.specs import TrainSpec
 from fairl_steps.lib.models.adapters import embedding_names, lora_config
 from fairl_steps.lib.models.loading import context_length, has_score_head, load_config
 from fairl_steps.lib.prefix.forward import why_cannot_share_prefixes
 from fairl_steps.train.arguments import trl_arguments
+from fairl_steps.train.jobs import TrainSpec
+from fairl_steps.train.methods import Ppo
 from fairl_steps.train.stage_data import StageData
 
 # Of GRPO's own arguments, only those of the rollout reach PPO.
@@ -30,16 +31,16 @@ PPO_ARGUMENTS = (
 def check_trainer_arguments(spec: TrainSpec, steps: int) -> None:
     stage, method = spec.settings, pkgutil.resolve_name(spec.settings.implementation)
     fields: dict[str, Any] = {field.name: field for field in dataclasses.fields(method.config_class)}
-    general = {field.name for field in dataclasses.fields(method.config_class.__mro__[-2])}
+    general = {field.name for field in dataclasses.fields(TrainingArguments)}
     for name, value in stage.trainer.items():
         if name not in fields:
             hint = suggest(name, fields)
             raise UserError(
                 f"trainer.{name} is no argument of {method.config_class.__name__}. {hint if len(hint) < 99 else ''}"
             )
-        if stage.method == "ppo" and name not in (*general, *PPO_ARGUMENTS):
+        if isinstance(stage, Ppo) and name not in (*general, *PPO_ARGUMENTS):
             raise UserError(f"trainer.{name} belongs to GRPO's loss, and has no effect on PPO. Remove it.")
-        if name.startswith("vllm_") and getattr(stage, "backend", None) != "vllm":
+        if name.startswith("vllm_") and not stage.uses_vllm:
             raise UserError(f"trainer.{name} has no effect without `backend: vllm`. Remove it.")
         if fields[name].type in (int, float, bool, int | None, float | None, bool | None):
             try:
@@ -54,7 +55,7 @@ def check_trainer_arguments(spec: TrainSpec, steps: int) -> None:
         raise UserError(f"TRL refuses the stage's `trainer` arguments: {error}") from None
 
 
-def empty_model(spec: TrainSpec) -> Any:
+def empty_model(spec: TrainSpec) -> PreTrainedModel:
     """The stage's architecture, without memory for weights."""
     config, scorer = load_config(spec.start), spec.settings.makes == "reward"
     if has_score_head(config) and not scorer:
@@ -75,7 +76,7 @@ def empty_model(spec: TrainSpec) -> Any:
         raise UserError(f"{spec.start.root.path} cannot be built: {str(error).splitlines()[0]}") from None
 
 
-def add_adapter(spec: TrainSpec, model: Any) -> None:
+def add_adapter(spec: TrainSpec, model: PreTrainedModel) -> None:
     """Adds the stage's adapter to an empty model, after checking that each name in it reaches some layer."""
     lora = spec.settings.lora
     if lora is None:
@@ -83,8 +84,10 @@ def add_adapter(spec: TrainSpec, model: Any) -> None:
     modules = [name for name, _ in model.named_modules()]
     leaves = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
     for key in ("target_modules", "exclude_modules", "modules_to_save"):
-        names = getattr(lora, key)
-        for name in names if names != ["all-linear"] or key != "target_modules" else []:
+        names = dict(lora)[key]
+        if (key, names) == ("target_modules", ["all-linear"]):
+            continue
+        for name in names:
             if not any(module == name or module.endswith(f".{name}") for module in modules):
                 raise UserError(
                     f"lora.{key}: {spec.start.root.path} has no layer called '{name}'. {suggest(name, leaves)}"
@@ -94,12 +97,12 @@ def add_adapter(spec: TrainSpec, model: Any) -> None:
     task = "SEQ_CLS" if spec.settings.makes == "reward" else "CAUSAL_LM"
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            get_peft_model(model, lora_config(lora, model, task, bool(getattr(spec.settings, "add_tokens", None))))
+            get_peft_model(model, lora_config(lora, model, task, bool(spec.settings.new_tokens)))
     except (ValueError, TypeError) as error:
         raise UserError(f"lora: {str(error).splitlines()[0]}") from None
 
 
-def check_parallelism(spec: TrainSpec, model: Any) -> None:
+def check_parallelism(spec: TrainSpec, model: PreTrainedModel) -> None:
     config, resources = model.config.get_text_config(), spec.resources
     router_loss = hasattr(config, "output_router_logits") and spec.settings.trainer.get("router_aux_loss_coef") != 0
     if resources.context_parallel > 1 and "neftune_noise_alpha" in spec.settings.trainer:
@@ -111,13 +114,13 @@ def check_parallelism(spec: TrainSpec, model: Any) -> None:
     if resources.tensor_parallel > 1 and not getattr(config, "base_model_tp_plan", None):
         raise UserError(f"Transformers has no plan for tensor parallelism in {config.model_type}. Use zero3 instead.")
     for key, heads in (("context_parallel", "num_attention_heads"), ("tensor_parallel", "num_key_value_heads")):
-        if (ranks := getattr(resources, key)) > 1 and getattr(config, heads, ranks) % ranks:
+        if (ranks := dict(resources)[key]) > 1 and getattr(config, heads, ranks) % ranks:
             raise UserError(f"`{key}` is {ranks}, which does not divide the model's {getattr(config, heads)} heads.")
 
 
-def check_lengths(spec: TrainSpec, data: StageData, model: Any) -> None:
+def check_lengths(spec: TrainSpec, data: StageData, model: PreTrainedModel) -> None:
     context, stage = context_length(model.config), spec.settings
-    longest = data.longest + getattr(stage, "max_new_tokens", 0)
+    longest = data.longest + stage.reply_tokens
     if context and min(longest, stage.max_length) > context:
         raise UserError(f"rows reach {longest} tokens, but the model reads {context}. Set `max_length: {context}`.")
 

@@ -3,7 +3,7 @@
 import os
 import pkgutil
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,19 +13,25 @@ from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import write_json
 from fairl_steps.core.progress import say
 from fairl_steps.core.runtime.packages import missing_packages
-from fairl_steps.core.settings.methods import Rl
+from fairl_steps.core.settings.rewards import Reward
+from fairl_steps.core.settings.rl import Rl
 from fairl_steps.core.settings.services import expand
-from fairl_steps.core.settings.tasks import Generative, Loss, MultipleChoice, RewardTask
-from fairl_steps.core.specs import EndpointRef, ModelRef, PreflightSpec, ScoreSpec, Spec, TaskSpec, TrainSpec
+from fairl_steps.core.settings.tasks import Generative
+from fairl_steps.core.specs import EndpointRef, ModelRef, Spec
 from fairl_steps.evaluate.held_out import held_out_sequences
 from fairl_steps.evaluate.questions import encode_question, load_questions
+from fairl_steps.evaluate.tasks import Loss, MultipleChoice
+from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.infer.responding import prompted_rows
 from fairl_steps.lib.data.stored import ORIGIN, own_columns, task_rows
 from fairl_steps.lib.data.values import describe
 from fairl_steps.lib.models.loading import context_length, has_score_head, load_chat, load_config
 from fairl_steps.preflight import stages
+from fairl_steps.preflight.jobs import PreflightSpec
 from fairl_steps.preflight.rewards import check_answers, check_rewards, check_rl
+from fairl_steps.score.jobs import ScoreSpec
 from fairl_steps.train.estimates import estimate
+from fairl_steps.train.jobs import TrainSpec
 from fairl_steps.train.stage_data import load_stage_data
 
 ROWS_TO_COME = {"summary": "its rows are checked once the responses that make them exist", "warnings": []}
@@ -59,7 +65,7 @@ def check_stage(spec: TrainSpec, has_rows: bool) -> dict[str, Any]:
     if not has_rows:
         stages.check_trainer_arguments(spec, stage.max_steps or 1000)
         return ROWS_TO_COME
-    data = load_stage_data(spec, chat, pkgutil.resolve_name(stage.implementation).encode)
+    data = load_stage_data(spec, chat, pkgutil.resolve_name(stage.implementation))
     steps = stage.total_steps(len(data.train))
     stages.check_trainer_arguments(spec, steps)
     stages.check_lengths(spec, data, model)
@@ -83,7 +89,7 @@ def check_stage(spec: TrainSpec, has_rows: bool) -> dict[str, Any]:
     return {"summary": "\n".join(lines), "warnings": findings, "rows": data.report, "steps": steps, **sizes}
 
 
-def _check_rewards_on(spec: TaskSpec | ScoreSpec, task: Generative, rewards: list[Any]) -> list[str]:
+def _check_rewards_on(spec: TaskSpec | ScoreSpec, task: Generative, rewards: list[Reward]) -> list[str]:
     rows = [(row[ORIGIN], own_columns(row)) for row in task_rows(spec.store, spec.data, task)]
     return check_answers(task, "this evaluation", rows) + check_rewards(spec, rewards, lambda: rows)
 
@@ -133,11 +139,11 @@ def check_task(spec: TaskSpec, has_rows: bool) -> dict[str, Any]:
     )
     findings = []
     if isinstance(settings, Generative):
-        findings = _check_rewards_on(spec, settings, settings.rewards if isinstance(settings, RewardTask) else [])
+        findings = _check_rewards_on(spec, settings, settings.all_rewards())
     return {"summary": summary, "warnings": findings}
 
 
-def _kind_of(job: Spec) -> Any:
+def _kind_of(job: Spec) -> Hashable:
     """Models that read text alike need one check of a task between them."""
     if isinstance(job, TaskSpec) and isinstance(model := job.model, ModelRef):
         return job.where, job.step, model.root.content, str(model.root.template), *model.added_tokens

@@ -7,11 +7,11 @@ from itertools import islice
 from typing import Any
 
 from fairl_steps.core.settings.sources import Responses
-from fairl_steps.core.specs import PrepareSpec
 from fairl_steps.lib.data.messages import before_reply
 from fairl_steps.lib.data.readers import Rows
 from fairl_steps.lib.data.stored import ORIGIN, RAW, own_columns, task_rows
 from fairl_steps.lib.data.values import Dropped, Row, RowCounts
+from fairl_steps.prepare.jobs import PrepareSpec
 
 # What a prompt's own row taught. The responses take its place.
 REPLACED = ("completion", "chosen", "rejected", "messages", "text", "label")

@@ -11,13 +11,13 @@ import numpy as np
 from fairl_steps.core.errors import UserError, suggest
 from fairl_steps.core.progress import say
 from fairl_steps.core.settings.sources import Data
-from fairl_steps.core.specs import PrepareSpec
 from fairl_steps.lib.data.messages import as_turns
 from fairl_steps.lib.data.readers import read_rows
 from fairl_steps.lib.data.roles import ROLES, Converter
 from fairl_steps.lib.data.stored import INDEX, ORIGIN, Columns, Writer
 from fairl_steps.lib.data.text_files import NOT_TEXT
 from fairl_steps.lib.data.values import MAX_ROW_BYTES, Dropped, Row, RowCounts, check_nesting, too_large
+from fairl_steps.prepare.jobs import PrepareSpec
 from fairl_steps.prepare.responses import response_rows, roles_of
 
 

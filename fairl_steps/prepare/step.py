@@ -1,5 +1,6 @@
 """Turn a data source into train.parquet and validation.parquet, or questions.jsonl, with report.json."""
 
+import pkgutil
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +8,8 @@ from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import hash_file, write_json
 from fairl_steps.core.progress import say
 from fairl_steps.core.settings.sources import Data
-from fairl_steps.core.settings.tasks import LmEval
-from fairl_steps.core.specs import PrepareSpec
-from fairl_steps.evaluate.harness_tasks import load_tasks
-from fairl_steps.evaluate.question_files import prepare_questions
-from fairl_steps.lib.data.values import RowCounts, describe
+from fairl_steps.lib.data.values import describe
+from fairl_steps.prepare.jobs import PrepareSpec
 from fairl_steps.prepare.rows import prepare_rows
 
 
@@ -19,11 +17,8 @@ def run(spec: PrepareSpec) -> dict[str, Any]:
     try:
         if isinstance(spec.settings, Data):
             report = prepare_rows(spec, spec.settings)
-        elif isinstance(spec.settings, LmEval):
-            count = sum(len(task.eval_docs) for task in load_tasks(spec.settings)[1].values())
-            report = {"shape": "an lm-eval task", **RowCounts(count).report()}
         else:
-            report = prepare_questions(spec.source, spec.settings, spec.output)
+            report = pkgutil.resolve_name(str(spec.settings.reader))(spec.source, spec.settings, spec.output)
     except UserError as error:
         raise UserError(f"{spec.where}: {error}") from None
     # Checked after reading, so that an edit at any moment since the plan is caught.

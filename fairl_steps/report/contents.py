@@ -10,11 +10,11 @@ from statistics import fmean
 from string import ascii_uppercase
 from typing import Any
 
-from fairl_steps.core.files import read_jsonl
-from fairl_steps.core.specs import ReportSpec
+from fairl_steps.core.files import read_whole_lines
 from fairl_steps.lib.data.messages import as_turns, before_reply
 from fairl_steps.lib.data.stored import is_first_sample
 from fairl_steps.lib.scores.findings import Findings
+from fairl_steps.report.jobs import ReportSpec
 from fairl_steps.report.tables import linked
 
 POINTS = 300
@@ -36,8 +36,7 @@ def curves(spec: ReportSpec) -> dict[str, dict[str, Any]]:
     for name, artifact in linked(spec, "stages").items():
         series = defaultdict(list)
         for log in ("metrics", "validation"):
-            file = spec.store / artifact / f"{log}.jsonl"
-            for line in read_jsonl(file) if file.exists() else []:
+            for line in read_whole_lines(spec.store / artifact / f"{log}.jsonl"):
                 for metric, value in line.items():
                     is_own = metric.startswith("eval_") == (log == "validation")
                     if is_own and metric not in ("step", "epoch") and math.isfinite(value):

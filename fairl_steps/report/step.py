@@ -10,24 +10,16 @@ from plotly.offline import get_plotlyjs
 from fairl_steps import __version__
 from fairl_steps.core.files import read_json, write_json
 from fairl_steps.core.progress import duration
-from fairl_steps.core.specs import ReportSpec
 from fairl_steps.core.store.artifacts import Manifest, Store
 from fairl_steps.lib import dag
 from fairl_steps.lib.data.spreadsheet import write_csv
 from fairl_steps.lib.scores import wording
 from fairl_steps.lib.scores.findings import Findings
+from fairl_steps.overlap.jobs import overlap_warning
 from fairl_steps.report import contents, tables
-from fairl_steps.report.summary import overlap_warning
+from fairl_steps.report.jobs import ReportSpec
 
 PAGE = Path(__file__).with_name("page")
-
-
-def _flat(row: dict[str, Any]) -> dict[str, Any]:
-    """With an interval as two columns."""
-    flat: dict[str, Any] = {}
-    for name, value in row.items():
-        flat |= dict(zip(("low", "high"), value or (None, None), strict=True)) if name == "interval" else {name: value}
-    return flat
 
 
 def _graph(spec: ReportSpec, manifests: dict[str, Manifest]) -> str:
@@ -40,7 +32,7 @@ def _graph(spec: ReportSpec, manifests: dict[str, Manifest]) -> str:
 
 
 def run(spec: ReportSpec) -> dict[str, Any]:
-    store, findings = Store(spec.store), Findings(spec)
+    store, findings = Store(spec.store), Findings(spec.store, spec.links, spec.notes, spec.gates)
     ids = {*spec.links.values(), *(artifact for node in spec.graph.values() for artifact in node.ids)}
     manifests = {artifact: manifest for artifact in ids if (manifest := store.manifest(artifact))}
     best = {name: note.alias_of for name, note in spec.notes.items() if note.alias_of}
@@ -60,7 +52,7 @@ def run(spec: ReportSpec) -> dict[str, Any]:
     )
     for name, table in rows.items():
         if table:
-            write_csv(spec.output / f"{name}.csv", list(map(_flat, table)))
+            write_csv(spec.output / f"{name}.csv", list(map(wording.with_interval_columns, table)))
 
     drawn = {name: rows[name] for name in ("sweeps", "snapshots", "subjects")}
     drawn_by_script = drawn | {

@@ -4,14 +4,7 @@ from pathlib import Path
 
 from fairl_steps.core.files import read_json
 from fairl_steps.lib.scores.wording import Finding, difference, interval, score, table
-
-
-def overlap_warning(task: str, folder: Path) -> str | None:
-    report = read_json(folder / "report.json")
-    if not report["overlapping"]:
-        return None
-    counts = f"{report['overlapping']} of {task}'s {report['questions']} questions"
-    return f"{counts} stand in the training data, the first at {report['examples'][0]['found_at']}."
+from fairl_steps.overlap.jobs import overlap_warning
 
 
 def _scores(folder: Path, evaluations: list[list[str]]) -> str:
@@ -54,6 +47,7 @@ def summarize(folder: Path, links: list[str]) -> str:
             blocks.append(f"Warning: {warning}")
     places = [["Model:", str(folder.joinpath(*parts))] for parts in present if parts[0] == "models"]
     places += [["Responses:", str(folder.joinpath(*p, "responses.jsonl"))] for p in present if p[0] == "inference"]
-    places += [["Report:", str(folder / "report.html")]] * (["report"] in present)
+    if ["report"] in present:
+        places.append(["Report:", str(folder / "report.html")])
     blocks.append(table(places or [["Results:", str(folder)]]))
     return "\n" + "\n\n".join(filter(None, blocks)) + "\n"

@@ -3,9 +3,9 @@
 from typing import Any
 
 from fairl_steps.core.files import read_json
-from fairl_steps.core.specs import ReportSpec
 from fairl_steps.core.store.artifacts import Manifest, final_validation
 from fairl_steps.lib.scores.findings import Findings, Result
+from fairl_steps.report.jobs import ReportSpec
 
 Rows = list[dict[str, Any]]
 

@@ -3,14 +3,15 @@
 from typing import Any
 
 from fairl_steps.core.files import write_jsonl
-from fairl_steps.core.specs import ScoreSpec
-from fairl_steps.infer import task_runtime
+from fairl_steps.lib import parts
 from fairl_steps.lib.models import hardware
-from fairl_steps.lib.rewards.loading import load_rewards, score_responses
+from fairl_steps.lib.rewards.loading import load_rewards
+from fairl_steps.score.jobs import ScoreSpec
+from fairl_steps.score.responses import score_responses
 
 
 def run(spec: ScoreSpec) -> dict[str, Any]:
-    task_runtime.begin()
+    parts.join_ranks()
     rewards = load_rewards(spec, spec.rewards, hardware.token_budget(None))
     marked = score_responses(spec, spec.inference, rewards)
     if hardware.rank() == 0:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fairl_steps.core.settings.methods import Rl
+from fairl_steps.core.settings.rl import Rl
 
 
 @dataclass
 class Moments:
-    """The mean and std of all the values seen so far."""
+    """The mean and standard deviation of all the values seen so far."""
 
     count: float = 0.0
     mean: float = 0.0

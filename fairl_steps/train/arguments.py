@@ -4,14 +4,15 @@ import copy
 from typing import Any
 
 import torch
+from transformers import Trainer
 
-from fairl_steps.core.specs import TrainSpec
+from fairl_steps.train.jobs import TrainSpec
 from fairl_steps.train.schedules import learning_rate_arguments
 
-SAME_NAME = ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm")
+SAME_NAME = {"weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"}
 
 
-def trl_arguments(method: Any, spec: TrainSpec, steps: int, precision: str) -> dict[str, Any]:
+def trl_arguments(method: type[Trainer], spec: TrainSpec, steps: int, precision: str) -> dict[str, Any]:
     stage, on_gpu = spec.settings, torch.cuda.is_available()
     return {
         "output_dir": str(spec.work),
@@ -20,7 +21,7 @@ def trl_arguments(method: Any, spec: TrainSpec, steps: int, precision: str) -> d
         "max_steps": steps,
         "learning_rate": stage.peak_learning_rate,
         **learning_rate_arguments(stage, steps),
-        **{name: getattr(stage, name) for name in SAME_NAME},
+        **stage.model_dump(include=SAME_NAME),
         "bf16": precision == "bf16",
         "fp16": precision == "fp16",
         "use_cpu": not on_gpu,

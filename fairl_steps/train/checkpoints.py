@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +77,7 @@ class Checkpoints:
                 return path, index
         return None
 
-    def writing(self, step: int, state: dict[str, Any]) -> Any:
+    def writing(self, step: int, state: dict[str, Any]) -> AbstractContextManager[Path]:
         return all_ranks_write(self.folder / f"checkpoint-{step}", {"step": step, "layout": self.layout} | state)
 
     def prune(self, keep: int, step: int) -> list[dict[str, Any]]:

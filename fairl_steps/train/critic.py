@@ -1,7 +1,5 @@
 """PPO's critic: a reward model's architecture, read at every token."""
 
-from typing import Any
-
 import torch
 from peft import get_peft_model
 from torch import Tensor, nn
@@ -9,11 +7,12 @@ from trl.trainer.utils import disable_dropout_in_model
 
 from fairl_steps.lib.models.adapters import lora_config
 from fairl_steps.lib.prefix.forward import hidden_at, share_prefixes, why_cannot_share_prefixes
+from fairl_steps.train.methods import Ppo
 from fairl_steps.train.setup import Setup
 
 
 class Critic(nn.Module):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup[Ppo]) -> None:
         super().__init__()
         stage = setup.stage
         scorer = setup.load(
@@ -29,8 +28,8 @@ class Critic(nn.Module):
         disable_dropout_in_model(scorer)
         self.backbone, self.head = scorer.base_model, scorer.score
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **_: Any) -> Tensor:
-        """The value of the state in which each labelled token was chosen, in the shape of the log-probabilities."""
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **_: object) -> Tensor:
+        """The value of the state in which each labelled token was chosen, [rows, tokens - 1]."""
         scored = labels[:, 1:] != -100
         hidden, nodes = hidden_at(self.backbone, input_ids, attention_mask, nn.functional.pad(scored, (0, 1)))
         values = self.head(hidden.index_select(0, nodes).to(self.head.weight.dtype))[:, 0].float()

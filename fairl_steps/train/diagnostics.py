@@ -2,7 +2,6 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ class Diagnostics:
         self.work = work
         # The first steps allocate and warm up, so they are not typical.
         self.traced_step = min(2, steps - 1) if stage.profile and hardware.rank() == 0 else None
-        self.profiler: Any = None
+        self.profiler: torch.profiler.profile | None = None
         self.snapshot = stage.memory_snapshot and hardware.rank() == 0
         if self.snapshot and not torch.cuda.is_available():
             warn("`memory_snapshot` records GPU memory, and this job has no GPU.")
@@ -28,7 +27,7 @@ class Diagnostics:
         if self.snapshot:
             torch.cuda.memory._record_memory_history(max_entries=100_000)
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         # Also after a failure: running out of memory is when it is wanted most.
         if self.snapshot:
             torch.cuda.memory._dump_snapshot(str(self.work / SNAPSHOT))

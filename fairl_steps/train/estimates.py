@@ -1,15 +1,15 @@
 """Rough sizes of a stage's GPU memory and disk use, from its architecture."""
 
-from typing import Any
+from transformers import PreTrainedModel
 
-from fairl_steps.core.settings.methods import Rl
-from fairl_steps.core.specs import TrainSpec
+from fairl_steps.core.settings.rl import Rl
+from fairl_steps.train.jobs import TrainSpec
 
 # The CUDA context, the output head's chunks and the allocator's slack.
 OVERHEAD = 2 * 2**30
 
 
-def estimate(spec: TrainSpec, model: Any, longest: int, recompute: bool) -> dict[str, float]:
+def estimate(spec: TrainSpec, model: PreTrainedModel, longest: int, recompute: bool) -> dict[str, float]:
     """In GiB, for bf16 training on the GPUs that the stage asks for. Reward models and vLLM come on top."""
     stage, resources, config = spec.settings, spec.resources, model.config.get_text_config()
     total = sum(weight.numel() for weight in model.parameters())
@@ -31,7 +31,7 @@ def estimate(spec: TrainSpec, model: Any, longest: int, recompute: bool) -> dict
     )
     per_layer = 2 * (10 * hidden + 4 * (getattr(config, "intermediate_size", None) or 4 * hidden))
     activations = tokens * (layers * 2 * hidden + 2 * per_layer if recompute else layers * per_layer)
-    copies = 2 if getattr(stage, "critic", "none") != "none" else 1
+    copies = 2 if stage.critic_source not in (None, "none") else 1
     memory = copies * (weights + learning + activations / resources.context_parallel) + OVERHEAD
     if stage.has_reference_model:
         memory += weights

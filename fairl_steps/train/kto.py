@@ -1,9 +1,10 @@
 """Kahneman-Tversky optimisation, with TRL's losses: rows have one reply each, labelled good or bad."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from trl import KTOConfig, KTOTrainer
 
 from fairl_steps.core.errors import UserError, brief
@@ -12,16 +13,25 @@ from fairl_steps.lib.data.chat import Chat, Sequence
 from fairl_steps.lib.data.examples import Encoding, Example, fitted, lacks
 from fairl_steps.lib.data.messages import before_reply, says_nothing
 from fairl_steps.lib.data.values import Dropped, Row
-from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_log_probs
+from fairl_steps.lib.prefix.batches import batch_of
+from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+from fairl_steps.train import methods
 from fairl_steps.train.loop import StageTrainer
 from fairl_steps.train.setup import Setup
+from fairl_steps.train.trainer_internals import Batch
 
 LABELS = dict.fromkeys(["true", "good", "yes", "1", "1.0"], True) | dict.fromkeys(
     ["false", "bad", "no", "0", "0.0"], False
 )
 
 
-def labelled(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Example]:
+@dataclass
+class LabelledReply(Example):
+    # Whether the reply is a good one.
+    label: bool
+
+
+def labelled(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[LabelledReply]:
     if row.get("chosen"):
         sides = [
             row | {"chosen": None, "completion": row[side], "label": side == "chosen"}
@@ -39,35 +49,35 @@ def labelled(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Examp
         raise Dropped("empty completion")
     if len(sequences := chat.sequences(row, data, reply)) > 1:
         raise Dropped("the reply has several turns, and the template rewrites the earlier ones")
-    return [Example(fitted(sequences, chat, encoding), {"label": label})]
+    return [LabelledReply(fitted(sequences, chat, encoding), label)]
 
 
-class KtoTrainer(StageTrainer, KTOTrainer):
+class KtoTrainer(StageTrainer[methods.Kto, LabelledReply], KTOTrainer):
     config_class = KTOConfig
-    encode = labelled
+    encode, example_class = labelled, LabelledReply
 
     @staticmethod
-    def options(stage: Any) -> dict[str, Any]:
-        own = {name: getattr(stage, name) for name in ("beta", "loss_type", "desirable_weight", "undesirable_weight")}
+    def options(stage: methods.Kto) -> dict[str, Any]:
+        own = stage.model_dump(include={"beta", "loss_type", "desirable_weight", "undesirable_weight"})
         # TRL checks these two for the sake of its own batches. The loop makes ours.
         return own | {"per_device_train_batch_size": 2, "train_sampling_strategy": "sequential"}
 
     @staticmethod
-    def captions(example: Example) -> list[str]:
-        return ["good" if example.extra["label"] else "bad"]
+    def captions(example: LabelledReply) -> list[str]:
+        return ["good" if example.label else "bad"]
 
     @classmethod
-    def create(cls, setup: Setup) -> StageTrainer:
+    def create(cls, setup: Setup[methods.Kto]) -> Self:
         args, reference = setup.arguments(), setup.reference()
-        trainer: KtoTrainer = setup.build(args, ref_model=reference)
+        trainer = setup.build(cls, args, ref_model=reference)
         patch_forward_for_log_probs(setup.model, outputs=("log_probs", "entropy", "mean_logits"))
         if reference:
             setup.patch_reference(reference)
         trainer.precompute_ref_logps = True  # `method_loss` runs the reference first, while no activations are held.
         return trainer
 
-    def collate(self, examples: list[Example]) -> dict[str, Any]:
-        own, limit = [example.sequences[0] for example in examples], self.setup.stage.max_length
+    def collate(self, examples: list[LabelledReply]) -> Batch:
+        own, limit = [example.sequences[0] for example in examples], self.stage.max_length
         # The KL is estimated on each prompt with the reply of the row before it.
         crossed = []
         for one, other in zip(own, own[-1:] + own[:-1], strict=True):
@@ -75,21 +85,24 @@ class KtoTrainer(StageTrainer, KTOTrainer):
             crossed.append(
                 Sequence((prompt + other.ids[start:])[:limit], ([False] * len(prompt) + other.trained[start:])[:limit])
             )
-        batch = {"label": torch.tensor([example.extra["label"] for example in examples])}
+        batch = {"label": torch.tensor([example.label for example in examples])}
         for prefix, sequences in {"": own, "KL_": crossed}.items() if self.calculate_KL else [("", own)]:
             tensors = batch_of(sequences, self.setup.pad)
             tensors["completion_mask"] = (tensors.pop("labels") != -100).long()
             batch |= {prefix + name: values for name, values in tensors.items()}
         return batch
 
-    def metric_size(self, name: str, example: Example) -> int:
-        side = {"chosen": True, "rejected": False}.get(name.rpartition("/")[2], example.extra["label"])
-        return (side == example.extra["label"]) * (
-            example.trained_tokens if name.startswith(("logits", "entropy")) else 1
-        )
+    def metric_size(self, name: str, example: LabelledReply) -> int:
+        if name.endswith("/rejected" if example.label else "/chosen"):
+            return 0
+        return example.trained_tokens if name.startswith(("logits", "entropy")) else 1
 
-    def method_loss(self, model: Any, examples: list[Example]) -> Tensor:
-        batch = self._prepare_input(self.collate(examples))
+    def method_loss(self, model: nn.Module, examples: list[LabelledReply]) -> Tensor:
+        batch = self.to_device(self.collate(examples))
         with self.running_reference() as reference:
             batch["ref_logps"], batch["ref_KL_logps"] = self.compute_ref_log_probs(reference, batch)
         return self.compute_loss(model, batch)
+
+
+# The name that the first release documented.
+Kto = KtoTrainer

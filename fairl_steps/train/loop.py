@@ -8,15 +8,19 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor, nn
 from transformers import PrinterCallback, Trainer
+from typing_extensions import override
 
 from fairl_steps.core.errors import Failure, Interrupted, OutOfTime, UserError
 from fairl_steps.core.files import link_tree, read_json_or, write_json
 from fairl_steps.core.progress import Progress, say
+from fairl_steps.lib.data.examples import E
 from fairl_steps.lib.models import hardware
 from fairl_steps.train.checkpoints import Checkpoints, Clock, all_ranks_write
 from fairl_steps.train.diagnostics import Diagnostics
 from fairl_steps.train.metrics_log import Averages, MetricsLog
+from fairl_steps.train.setup import S, Setup
 from fairl_steps.train.trackers import Trackers
 from fairl_steps.train.trainer_state import CheckpointingTrainer
 
@@ -33,28 +37,33 @@ class Position:
     since_best: int = 0
 
 
-class StageTrainer(CheckpointingTrainer):
+class StageTrainer(CheckpointingTrainer[S, E]):
     # The validation metric that early stopping follows, and +1 if more of it is better.
     goal = ("loss", -1)
     validates_at_start = True
 
+    def __init__(self, setup: Setup[S], **trl_arguments: object) -> None:
+        super().__init__(setup, **trl_arguments)
+        self.remove_callback(PrinterCallback)
+        work = setup.spec.work
+        self.checkpoints, self.metrics_log = Checkpoints(work, self.checkpoint_layout), MetricsLog(work)
+        self.diagnostics = Diagnostics(setup.stage, work, setup.steps)
+        self.clock = Clock(
+            setup.stage, setup.steps_per_epoch, setup.layout.deadline, read_json_or(setup.spec.progress_file, {})
+        )
+        self.snapshot_steps = set(setup.stage.snapshot_schedule(setup.steps)) - {setup.steps}
+        self.asked_to_stop = False
+
     def fit(self) -> dict[str, Any]:
         """Train, or go on training, and write the weights into the output. Returns facts for the manifest."""
-        setup, work = self.setup, self.setup.spec.work
-        self.remove_callback(PrinterCallback)
-        self.checkpoints, self.metrics_log = Checkpoints(work, self.checkpoint_layout), MetricsLog(work)
+        setup = self.setup
         folder, index = self.checkpoints.latest() or (None, {"step": 0, "position": {}})
         self.position, self.saved_step = Position(**index["position"]), index["step"]
         self.metrics_log.rewind(index["step"], self.position.validated)
         if folder:
             say(f"resuming from step {index['step']}")
         self.progress = Progress("step", setup.steps, index["step"])
-        timed = read_json_or(setup.spec.progress_file, {})
-        self.clock = Clock(setup.stage, setup.steps_per_epoch, setup.layout.deadline, timed)
-        self.diagnostics = Diagnostics(setup.stage, work, setup.steps)
         self.trackers = Trackers(setup.spec, index["step"], setup.running)
-        self.snapshot_steps = set(setup.stage.snapshot_schedule(setup.steps)) - {setup.steps}
-        self.asked_to_stop = False
         earlier = {n: signal.signal(n, self._note_signal) for n in (signal.SIGTERM, signal.SIGINT)}
         try:
             with self.diagnostics:
@@ -64,10 +73,11 @@ class StageTrainer(CheckpointingTrainer):
                 signal.signal(number, handler)
         return self._publish()
 
-    def _note_signal(self, *_: Any) -> None:
+    def _note_signal(self, *_: object) -> None:
         self.asked_to_stop = True
 
-    def training_step(self, model: Any, *others: Any) -> Any:
+    @override
+    def training_step(self, model: nn.Module, *others: object) -> Tensor:
         step = self.state.global_step
         if step == self.saved_step:
             self.setup.check_layout(self)
@@ -81,16 +91,14 @@ class StageTrainer(CheckpointingTrainer):
             self._checkpoint(step)
             raise
 
-    def _maybe_log_save_evaluate(self, _: Any, grad_norm: Any, *__: Any, learning_rate: float = 0.0) -> None:
+    def after_step(self, grad_norm: float, learning_rate: float) -> None:
         step = self.state.global_step
         if step == self.position.logged:
             return  # Transformers calls once more when an epoch ends.
         self.diagnostics.after_step(step)
-        self._log(
-            step, float(grad_norm.full_tensor() if hasattr(grad_norm, "full_tensor") else grad_norm or 0), learning_rate
-        )
+        self._log(step, grad_norm, learning_rate)
         if step in self.snapshot_steps:
-            with all_ranks_write(self._snapshot(step) / self._kind) as folder:
+            with all_ranks_write(self._snapshot(step) / self._weights_folder) as folder:
                 self.write_weights(folder)
         try:
             self._validate_if_due(step)
@@ -176,7 +184,7 @@ class StageTrainer(CheckpointingTrainer):
             self.control.should_training_stop = True
 
     @property
-    def _kind(self) -> str:
+    def _weights_folder(self) -> str:
         return "adapter" if self.setup.stage.lora else "model"
 
     def _snapshot(self, step: int) -> Path:
@@ -203,7 +211,7 @@ class StageTrainer(CheckpointingTrainer):
 
     def _publish(self) -> dict[str, Any]:
         output, best_step = self.setup.spec.output, self.position.best_step
-        weights = output / self._kind
+        weights = output / self._weights_folder
         if best_step is None:
             with all_ranks_write(weights) as folder:
                 self.write_weights(folder)
@@ -221,3 +229,7 @@ class StageTrainer(CheckpointingTrainer):
             "steps_run": self.state.global_step,
             "snapshots": snapshots,
         }
+
+
+# The name that the first release documented.
+Loop = StageTrainer

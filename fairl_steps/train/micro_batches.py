@@ -1,102 +1,97 @@
-"""One optimizer step on any of TRL's trainers: rows are cut into micro-batches, each weighed by its share of the step.
+"""One optimizer step on any of TRL's trainers, with gradient accumulation over micro-batches of uneven size.
 
-TRL's losses are means over a micro-batch. Weighing them here, and only here, makes the update the same however the rows
-are cut and on however many ranks.
+TRL's losses are means over a micro-batch. Weighing each by its share of the step, here and only here, makes the update
+the same however the rows are divided and on however many ranks.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import TrainingArguments
+from typing_extensions import override
 
-from fairl_steps.lib.data.examples import Encoder, Example
+from fairl_steps.lib.data.examples import E, Encoder, Example
 from fairl_steps.lib.models.offload import on_device
 from fairl_steps.lib.prefix.forward import is_shared
 from fairl_steps.lib.prefix.tree import pack_by_token_budget
 from fairl_steps.train.metrics_log import Averages
 from fairl_steps.train.schedules import epoch_batch
-from fairl_steps.train.setup import Setup
+from fairl_steps.train.setup import S, Setup
 from fairl_steps.train.sharding import reshard
+from fairl_steps.train.trainer_internals import Batch, TrainerHooks
 
 # TRL's metrics that are means over tokens, and those that mean nothing for a micro-batch of any size.
 PER_TOKEN = ("entropy", "mean_token_accuracy", "kl", "clip_", "value_", "policy_loss")
 UNUSED = ("num_tokens", "step_time", "min_reward", "max_reward", "clip_ratio/low_min", "clip_ratio/high_max")
+VALIDATION_BATCHES_AT_ONCE = 128
+T = TypeVar("T", bound=Example)
 
 
 @dataclass
-class MicroBatch:
-    """A micro-batch. One with no share only keeps this rank in step with the others."""
-
-    examples: list[Example]
+class MicroBatch(Generic[T]):
+    examples: list[T]
+    # Its share of the step's rows or tokens. One with no share only keeps this rank in step with the others.
     share: float
-    loss: Callable[[Any, list[Example]], Tensor]
+    loss: Callable[[nn.Module, list[T]], Tensor]
+    # The name that its loss is logged under, and that loss's weight in the step's.
     metric: str = "loss"
     factor: float = 1.0
 
 
-@contextmanager
-def metrics_stay_local(accelerator: Any) -> Iterator[None]:
-    """TRL gathers metrics inside its losses, which hangs when ranks hold micro-batches of different sizes."""
-    names = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
-    vars(accelerator).update(dict.fromkeys(names, lambda value, *_, **__: value))
-    try:
-        yield
-    finally:
-        for name in names:
-            delattr(accelerator, name)
+class MicroBatchTrainer(TrainerHooks, Generic[S, E]):
+    """`S` is the method's settings, and `E` the examples that its loss takes.
 
+    A method gives `config_class`, `encode`, `options`, `create`, `collate` and, unless it averages rows, `size`.
+    """
 
-class MicroBatchTrainer(Trainer):
-    """A method gives `config_class`, `encode`, `options`, `create`, `collate` and, unless it averages rows, `size`."""
+    config_class: ClassVar[type[TrainingArguments]]
+    # How a row becomes examples, and their class.
+    encode: ClassVar[Encoder[Any]]
+    example_class: ClassVar[type[Example]] = Example
 
-    config_class: Any
-    encode: ClassVar[Encoder]
-    setup: Setup
-    averages: Averages
+    def __init__(self, setup: Setup[S], **trl_arguments: object) -> None:
+        super().__init__(**trl_arguments)
+        self.setup, self.stage = setup, setup.stage
+        # The metrics of the present step or validation.
+        self.averages = Averages()
 
     @staticmethod
-    def options(stage: Any) -> dict[str, Any]:
+    def options(stage: S) -> dict[str, Any]:
         """The method's own keys, as arguments for its TRL config."""
         raise NotImplementedError
 
     @staticmethod
-    def captions(example: Example) -> list[str]:
+    def captions(example: E) -> list[str]:
         """What `fairl show` says of each of an example's sequences."""
         return [""] * len(example.sequences)
 
     @classmethod
-    def create(cls, setup: Setup) -> Any:
+    def create(cls, setup: Setup[S]) -> Self:
         raise NotImplementedError
 
-    def _build_accelerator_args(self, **given: Any) -> dict[str, Any]:
-        """Accelerate need not know of tensor parallelism, since the rows are dealt here; on CPUs it would refuse."""
-        return {**super()._build_accelerator_args(**given), "parallelism_config": None}
-
-    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
-        return dataset
-
-    def collate(self, examples: list[Example]) -> dict[str, Any]:
+    def collate(self, examples: list[E]) -> Batch:
         raise NotImplementedError
 
-    def size(self, example: Example) -> int:
+    def size(self, example: E) -> int:
         """How many of the things that the loss averages over are in an example."""
         return 1
 
-    def metric_size(self, name: str, example: Example) -> int:
+    def metric_size(self, name: str, example: E) -> int:
         """As `size`, for one of TRL's metrics."""
         return example.trained_tokens if name.startswith(PER_TOKEN) else 1
 
-    def method_loss(self, model: Any, examples: list[Example]) -> Tensor:
-        return super().compute_loss(model, self._prepare_input(self.collate(examples)))
+    def method_loss(self, model: nn.Module, examples: list[E]) -> Tensor:
+        return super().compute_loss(model, self.to_device(self.collate(examples)))
 
     @contextmanager
-    def running_reference(self) -> Iterator[Any]:
+    def running_reference(self) -> Iterator[nn.Module]:
         """Gives the model to pass to TRL's `compute_ref_log_probs`, which turns an adapter off by itself."""
         with on_device(self.ref_model, self.setup.offloads_frozen):
             yield self.ref_model or self.model
@@ -104,83 +99,84 @@ class MicroBatchTrainer(Trainer):
             # TRL turns checkpointing off and on around the reference, which adds one more hook each time.
             self.setup.model.disable_input_require_grads()
 
-    def micro_batches_for_rank(self, examples: list[Example], fixed: int | None = None) -> list[list[int]]:
+    def micro_batches_for_rank(self, examples: Sequence[Example], fixed_size: int | None = None) -> list[list[int]]:
         """This rank's micro-batches, as indices. Every rank gets equally many, so some may be empty."""
         rank, ranks = self.setup.data_rank, self.setup.data_ranks
-        if fixed:
-            batches = [list(range(len(examples)))[start : start + fixed] for start in range(0, len(examples), fixed)]
-            batches += [[]] * (-len(batches) % ranks)
+        if fixed_size:
+            indices = list(range(len(examples)))
+            batches = [indices[start : start + fixed_size] for start in indices[::fixed_size]]
+            batches += [[] for _ in range(-len(batches) % ranks)]
         else:
             items = [[sequence.ids for sequence in example.sequences] for example in examples]
             batches = pack_by_token_budget(items, self.setup.budget, ranks, shared=is_shared(self.setup.model))
         return batches[rank::ranks]
 
-    def micro_batches(
-        self, examples: list[Example], size: Callable[[Example], int], loss: Any, **values: Any
-    ) -> list[MicroBatch]:
+    def weighed(
+        self, examples: list[T], size: Callable[[T], int], loss: Callable[[nn.Module, list[T]], Tensor]
+    ) -> list[MicroBatch[T]]:
+        """This rank's micro-batches of some examples, each with its share of their `size`."""
         total, shortest = sum(map(size, examples)), min(examples, key=lambda example: len(example.sequences[0].ids))
-        batches = [
-            [examples[index] for index in batch]
-            for batch in self.micro_batches_for_rank(examples, self.setup.stage.fixed_micro_batch)
-        ]
-        return [MicroBatch(batch or [shortest], sum(map(size, batch)) / total, loss, **values) for batch in batches]
+        mine = self.micro_batches_for_rank(examples, self.stage.fixed_micro_batch)
+        batches = [[examples[index] for index in batch] for batch in mine]
+        return [MicroBatch(batch or [shortest], sum(map(size, batch)) / total, loss) for batch in batches]
 
-    def step_micro_batches(self, step: int) -> list[MicroBatch]:
-        rows, setup = self.setup.data.train, self.setup
-        examples = [rows[index] for index in epoch_batch(len(rows), setup.stage.batch_size, setup.spec.seed, step)]
-        return self.micro_batches(examples, self.size, self.method_loss)
+    def micro_batches(self, examples: list[E]) -> list[MicroBatch[E]]:
+        return self.weighed(examples, self.size, self.method_loss)
 
-    def run_micro_batch(self, model: Any, part: MicroBatch) -> Tensor:
-        """The part's mean loss. Its metrics go to `averages`."""
-        with metrics_stay_local(self.accelerator), self.accelerator.autocast():
-            loss = part.loss(model, part.examples)
-        self.averages.add(part.metric, loss.item(), part.share)
-        for logged in self._metrics.values():
-            for name, values in logged.items():
-                if name not in UNUSED and part.share:
-                    self.averages.add(name, values[-1], sum(self.metric_size(name, e) for e in part.examples))
-            logged.clear()
+    def step_micro_batches(self, step: int) -> list[MicroBatch[Any]]:
+        rows = self.setup.data.train
+        chosen = epoch_batch(len(rows), self.stage.batch_size, self.setup.spec.seed, step)
+        return self.micro_batches([rows[index] for index in chosen])
+
+    def run_micro_batch(self, model: nn.Module, batch: MicroBatch[Any]) -> Tensor:
+        """Its mean loss. Its metrics go to `averages`."""
+        with self.metrics_stay_local(), self.accelerator.autocast():
+            loss = batch.loss(model, batch.examples)
+        self.averages.add(batch.metric, loss.item(), batch.share)
+        for name, value in self.take_metrics().items():
+            if name not in UNUSED and batch.share:
+                self.averages.add(name, value, sum(self.metric_size(name, example) for example in batch.examples))
         return loss
 
+    @override
     def get_train_dataloader(self) -> DataLoader:
         """One empty batch for each step, whose rows follow from its number."""
         return DataLoader([{}] * self.args.max_steps, collate_fn=lambda _: {})  # type: ignore[arg-type]
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+    @override
+    def training_step(self, model: nn.Module, *_: object) -> Tensor:
         step, setup = self.state.global_step, self.setup
         self.averages = Averages()
-        parts = self.step_micro_batches(step)
+        batches = self.step_micro_batches(step)
         # Seeded by the step, so that dropout needs no state to resume exactly.
         torch.manual_seed(np.random.SeedSequence([setup.spec.seed, step, setup.data_rank]).generate_state(1)[0])
         model.train()
-        for part in parts:
-            last = part is parts[-1]
-            self.accelerator.gradient_state._set_sync_gradients(last)
+        # Only some of TRL's trainers can offload activations.
+        offloading = vars(self).get("maybe_activation_offload_context", nullcontext())
+        for batch in batches:
+            self.sync_gradients(is_last := batch is batches[-1])
             # Sharded gradients are reduced after every micro-batch, since holding them whole would undo the sharding.
-            deferred = not last and isinstance(model, torch.nn.parallel.DistributedDataParallel)
-            with (
-                model.no_sync() if deferred else nullcontext(),
-                getattr(self, "maybe_activation_offload_context", nullcontext()),
-            ):
-                self.backward(model, part)
+            deferring = model.no_sync() if isinstance(model, DistributedDataParallel) and not is_last else nullcontext()
+            with deferring, offloading:
+                self.backward(model, batch)
         return torch.zeros((), device=self.args.device)
 
-    def backward(self, model: Any, part: MicroBatch) -> None:
+    def backward(self, model: nn.Module, batch: MicroBatch[Any]) -> None:
         # The ranks' gradients are averaged, while the shares are meant to be added.
-        loss = self.run_micro_batch(model, part) * (part.share * part.factor * self.setup.data_ranks)
+        loss = self.run_micro_batch(model, batch) * (batch.share * batch.factor * self.setup.data_ranks)
         self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}))
 
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
-        rows, stage = self.setup.data.validation, self.setup.stage
+        rows = self.setup.data.validation
         self.averages = Averages()
         self.model_wrapped.eval()
-        block = (stage.fixed_micro_batch or 8) * 128
+        block = (self.stage.fixed_micro_batch or 8) * VALIDATION_BATCHES_AT_ONCE
         for start in range(0, len(rows), block):
             examples = [rows[index] for index in range(start, min(start + block, len(rows)))]
             total = sum(map(self.size, examples))
-            for part in self.micro_batches(examples, self.size, self.method_loss):
-                part.share *= total
-                self.run_micro_batch(self.model_wrapped, part)
+            for batch in self.micro_batches(examples):
+                batch.share *= total
+                self.run_micro_batch(self.model_wrapped, batch)
         reshard(self.model)
         return self.averages.over_ranks()

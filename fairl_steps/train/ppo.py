@@ -3,22 +3,27 @@
 With `critic: none` a token's advantage is its discounted return, standardised over the rollout, as in REINFORCE++.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any
+from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers.utils import ModelOutput
+from typing_extensions import override
 
-from fairl_steps.lib.data.examples import Example
-from fairl_steps.lib.prefix.forward import batch_of, replace_forward
+from fairl_steps.lib.data.examples import Trajectory
+from fairl_steps.lib.prefix.batches import batch_of
+from fairl_steps.lib.prefix.forward import replace_forward
 from fairl_steps.train.advantages import gae, standardized
 from fairl_steps.train.critic import Critic
-from fairl_steps.train.loop import StageTrainer
+from fairl_steps.train.methods import Ppo
 from fairl_steps.train.rl import RlTrainer
 from fairl_steps.train.setup import Setup
+from fairl_steps.train.trainer_internals import Batch
 
 
 def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
@@ -33,15 +38,17 @@ def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float | None)
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2).mean()
 
 
-class PpoTrainer(RlTrainer):
+class PpoTrainer(RlTrainer[Ppo]):
     @classmethod
-    def create(cls, setup: Setup) -> StageTrainer:
+    def create(cls, setup: Setup[Ppo]) -> Self:
         trainer, policy = super().create(setup), setup.model
         if setup.stage.critic != "none":
             # As a part of the policy it is wrapped, sharded, stepped and checkpointed with it, under any strategy.
             policy.critic = Critic(setup).to(trainer.args.device)
 
-        def forward(stock: Any, with_values: bool = False, **given: Any) -> Any:
+        def forward(
+            stock: Callable[..., ModelOutput], with_values: bool = False, **given: object
+        ) -> Mapping[str, Tensor]:
             output = stock(**given)
             return {**output, "values": policy.critic(**given)} if with_values else output
 
@@ -50,7 +57,7 @@ class PpoTrainer(RlTrainer):
 
     @property
     def has_critic(self) -> bool:
-        return bool(self.setup.stage.critic != "none")
+        return self.stage.critic != "none"
 
     @contextmanager
     def policy_only(self) -> Iterator[None]:
@@ -61,8 +68,9 @@ class PpoTrainer(RlTrainer):
             if critic is not None:
                 self.setup.model.critic = critic
 
-    def create_optimizer(self, model: Any = None) -> Any:
-        optimizer, stage = super().create_optimizer(model), self.setup.stage
+    @override
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        optimizer, stage = super().create_optimizer(model), self.stage
         if self.has_critic:
             of_critic, groups = set(self.setup.model.critic.parameters()), []
             for group in optimizer.param_groups:
@@ -72,55 +80,59 @@ class PpoTrainer(RlTrainer):
             optimizer.param_groups[:] = [group for group in groups if group["params"]]
         return optimizer
 
-    def _measure(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _log_probs_and_values(self, batch: Batch) -> list[Tensor]:
         output = self.model_wrapped(**batch, fused_lm_head=True, with_values=self.has_critic)
-        return {"old": output["log_probs"]} | ({"old_values": output["values"]} if self.has_critic else {})
+        return [output["log_probs"], output["values"] if self.has_critic else torch.zeros_like(output["log_probs"])]
 
-    def compute_advantages(self, rollout: list[Example], rewards: np.ndarray) -> None:
-        stage, scale = self.setup.stage, self.moments["returns"]
-        self.add_token_values(rollout, self._measure)
+    def compared_together(self, rewards: np.ndarray) -> np.ndarray:
+        return rewards.reshape(1, -1)
+
+    def compute_advantages(self, rollout: list[Trajectory], rewards: np.ndarray) -> None:
+        stage, scale = self.stage, self.moments["returns"]
+        for trajectory, measured in self.token_values(rollout, self._log_probs_and_values):
+            trajectory.old_log_probs, trajectory.old_values = measured
         advantages, returns = [], []
-        for example, reward in zip(rollout, rewards, strict=True):
-            old = np.array(example.extra["old"])
-            per_token = -stage.beta * (old - example.extra.get("reference", old))
-            per_token[-1] += reward
+        for trajectory, reward in zip(rollout, rewards, strict=True):
+            old = np.array(trajectory.old_log_probs)
+            token_rewards = -stage.beta * (old - (trajectory.reference_log_probs or old))
+            token_rewards[-1] += reward
             # Without `normalize_values` the scale never sees a value, and stays the identity.
-            values = np.array(example.extra["old_values"]) * scale.std + scale.mean if self.has_critic else 0 * old
-            advantages.append(gae(per_token, values, stage.gamma, stage.gae_lambda if self.has_critic else 1.0))
+            values = np.array(trajectory.old_values) * scale.std + scale.mean
+            advantages.append(gae(token_rewards, values, stage.gamma, stage.gae_lambda if self.has_critic else 1.0))
             returns.append(advantages[-1] + values)
         bounds = list(accumulate(map(len, advantages)))[:-1]
-        counted = np.concatenate([[e.extra["ended"] or not stage.mask_truncated] * e.trained_tokens for e in rollout])
+        counted = np.repeat(list(map(self.is_counted, rollout)), [trajectory.trained_tokens for trajectory in rollout])
         all_advantages, all_returns = np.concatenate(advantages), np.concatenate(returns)
         if stage.normalize_advantages and counted.any():
             all_advantages[counted] = standardized(all_advantages[counted])
         if stage.normalize_values and counted.any():
             scale.add(all_returns[counted])
         pieces = np.split(all_advantages, bounds), np.split(scale.standardized(all_returns), bounds)
-        for example, advantage, target in zip(rollout, *pieces, strict=True):
-            example.extra |= {"advantages": advantage.tolist(), "returns": target.tolist()}
+        for trajectory, advantage, target in zip(rollout, *pieces, strict=True):
+            trajectory.token_advantages, trajectory.returns = advantage.tolist(), target.tolist()
 
-    def size(self, example: Example) -> int:
+    def size(self, example: Trajectory) -> int:
         return example.trained_tokens
 
-    def method_loss(self, model: Any, examples: list[Example]) -> Tensor:
-        stage, device = self.setup.stage, self.args.device
+    def method_loss(self, model: nn.Module, examples: list[Trajectory]) -> Tensor:
+        stage, device = self.stage, self.args.device
         batch = batch_of([example.sequences[0] for example in examples], self.setup.pad, device)
         output = model(**batch, fused_lm_head=True, with_values=self.has_critic)
-        scored = output["label_mask"]
+        scored = output["label_mask"]  # [rows, tokens - 1]
 
-        def kept(name: str) -> Tensor:
-            return torch.tensor([value for example in examples for value in example.extra[name]], device=device)
+        def joined(rows: Iterable[list[float]]) -> Tensor:
+            return torch.tensor([value for row in rows for value in row], device=device)  # [sampled tokens]
 
-        log_probs, high = output["log_probs"][scored], stage.epsilon_high or stage.epsilon
-        loss, clipped = policy_loss(log_probs, kept("old"), kept("advantages"), stage.epsilon, high)
+        old, advantages = joined(e.old_log_probs for e in examples), joined(e.token_advantages for e in examples)
+        high = stage.epsilon_high or stage.epsilon
+        loss, clipped = policy_loss(output["log_probs"][scored], old, advantages, stage.epsilon, high)
         metrics = {"policy_loss": loss, "clip_ratio/region_mean": clipped, "entropy": output["entropy"][scored].mean()}
         if stage.beta:
-            metrics["kl"] = (kept("old") - kept("reference")).mean()
+            metrics["kl"] = (old - joined(e.reference_log_probs for e in examples)).mean()
         if self.has_critic:
-            metrics["value_loss"] = value_loss(
-                output["values"][scored], kept("old_values"), kept("returns"), stage.value_clip
-            )
+            old_values, returns = joined(e.old_values for e in examples), joined(e.returns for e in examples)
+            metrics["value_loss"] = value_loss(output["values"][scored], old_values, returns, stage.value_clip)
             loss = loss + stage.value_weight * metrics["value_loss"]
         for name, value in metrics.items():
-            self._metrics["train"][name].append(value.item())
+            self.log_metric(name, value.item())
         return loss

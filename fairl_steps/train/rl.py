@@ -3,19 +3,21 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import astuple
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from trl import GRPOConfig, GRPOTrainer
 from trl.models.utils import prepare_deepspeed
 
 from fairl_steps.core.progress import warn
-from fairl_steps.lib.data.examples import Example, prompt
+from fairl_steps.core.settings.rl import Rl
+from fairl_steps.lib.data.examples import Example, Prompt, Trajectory, prompt
 from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.offload import on_device
-from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_log_probs
+from fairl_steps.lib.prefix.batches import batch_of
+from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
 from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.train.advantages import Moments, is_flat, shaped
 from fairl_steps.train.loop import StageTrainer
@@ -23,33 +25,40 @@ from fairl_steps.train.micro_batches import MicroBatch
 from fairl_steps.train.rollouts import Rollouts, describe
 from fairl_steps.train.schedules import full_batch
 from fairl_steps.train.setup import Setup
+from fairl_steps.train.trainer_internals import Batch
 
+R = TypeVar("R", bound=Rl)
+# These keep the random numbers of rollouts apart from those of validation.
 TRAINING, VALIDATION = 0, 1
-SILENT_ROLLOUTS = 3
+# After so many rollouts in a row without signal, the user is warned: ever more rarely.
+WARN_AFTER = {2**power - 1 for power in range(2, 32)}
 VLLM_SEQUENCES = 256
 
 
-class RlTrainer(StageTrainer, GRPOTrainer):
-    """A method gives `compute_advantages`, which adds to each completion whatever its loss will need."""
+class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
+    """A method gives `compute_advantages`, which adds to each trajectory whatever its loss will need."""
 
     config_class = GRPOConfig
-    encode = prompt
+    encode, example_class = prompt, Prompt
     goal = ("reward", 1)
 
-    rollouts: Rollouts
-    # The rollout that is being learned from, its metrics, and which one it is.
-    rollout: list[Example]
-    rollout_metrics: dict[str, float]
-    rollout_number = -1
-    rollouts_without_signal = 0
-    moments: dict[str, Moments]
+    def __init__(self, setup: Setup[R], rollouts: Rollouts, **trl_arguments: object) -> None:
+        super().__init__(setup, reward_funcs=rollouts.rewards, **trl_arguments)
+        # Set only now, or TRL would load a reference by name.
+        self.beta = setup.stage.beta
+        self.rollouts = rollouts
+        # The rollout that is being learned from, its metrics, and which one it is.
+        self.rollout: list[Trajectory] = []
+        self.rollout_metrics: dict[str, float] = {}
+        self.rollout_number, self.rollouts_without_signal = -1, 0
+        self.moments = {"rewards": Moments(), "returns": Moments()}
 
     @staticmethod
-    def options(stage: Any) -> dict[str, Any]:
+    def options(stage: R) -> dict[str, Any]:
         group = max(2, stage.group_size)
         prompts_at_once = min(stage.batch_size * stage.minibatches, max(1, VLLM_SEQUENCES // group))
         return {
-            **{name: getattr(stage, name) for name in ("temperature", "epsilon", "epsilon_high")},
+            **stage.model_dump(include={"temperature", "epsilon", "epsilon_high"}),
             "max_completion_length": stage.max_new_tokens,
             "disable_dropout": True,
             # TRL checks these against each other, and sizes vLLM by them. The loop makes the batches.
@@ -58,12 +67,10 @@ class RlTrainer(StageTrainer, GRPOTrainer):
         }
 
     @classmethod
-    def create(cls, setup: Setup) -> StageTrainer:
+    def create(cls, setup: Setup[R]) -> Self:
         rollouts = Rollouts(setup)
         args = setup.arguments(**rollouts.vllm_arguments(setup.running))
-        trainer: RlTrainer = setup.build(args, reward_funcs=rollouts.rewards)
-        # Set only now, or TRL would load a reference by name.
-        trainer.beta = setup.stage.beta
+        trainer = setup.build(cls, args, rollouts=rollouts)
         patch_forward_for_log_probs(setup.model, setup.stage.temperature, ("log_probs", "entropy"))
         if setup.stage.beta and (reference := setup.reference()):
             setup.patch_reference(reference, setup.stage.temperature)
@@ -71,31 +78,36 @@ class RlTrainer(StageTrainer, GRPOTrainer):
             trainer.ref_model = (
                 prepare_deepspeed(reference, trainer.accelerator) if sharded else reference.to(args.device)
             )
-        trainer.rollouts, trainer.rollout, trainer.rollout_metrics = rollouts, [], {}
-        trainer.moments = {"rewards": Moments(), "returns": Moments()}
         return trainer
 
-    def compute_advantages(self, rollout: list[Example], rewards: np.ndarray) -> None:
+    def compute_advantages(self, rollout: list[Trajectory], rewards: np.ndarray) -> None:
         raise NotImplementedError
 
-    def has_gradient(self, completion: Example) -> bool:
-        """A completion that has none is counted in the step's mean, but takes no pass through the model."""
+    def compared_together(self, rewards: np.ndarray) -> np.ndarray:
+        """A rollout's rewards, with a row for each set that the method compares: [groups, completions]."""
+        return rewards.reshape(-1, self.stage.group_size)
+
+    def has_gradient(self, trajectory: Trajectory) -> bool:
+        """One that has none is counted in the step's mean, but takes no pass through the model."""
         return True
 
-    def method_state(self) -> Any:
+    def is_counted(self, trajectory: Trajectory) -> bool:
+        return trajectory.ended or not self.stage.mask_truncated
+
+    def method_state(self) -> dict[str, Any]:
         return {
-            "rollout": [example.to_record() for example in self.rollout],
+            "rollout": [trajectory.to_record() for trajectory in self.rollout],
             "counts": [self.rollout_number, self.rollouts_without_signal, self.rollout_metrics],
             "moments": {name: astuple(moments) for name, moments in self.moments.items()},
         }
 
-    def load_method_state(self, state: Any) -> None:
-        self.rollout = list(map(Example.from_record, state["rollout"]))
+    def load_method_state(self, state: dict[str, Any]) -> None:
+        self.rollout = list(map(Trajectory.from_record, state["rollout"]))
         self.rollout_number, self.rollouts_without_signal, self.rollout_metrics = state["counts"]
         self.moments = {name: Moments(*values) for name, values in state["moments"].items()}
 
-    def step_micro_batches(self, step: int) -> list[MicroBatch]:
-        setup, stage = self.setup, self.setup.stage
+    def step_micro_batches(self, step: int) -> list[MicroBatch[Any]]:
+        setup, stage = self.setup, self.stage
         number, within = divmod(step, stage.minibatches * stage.rollout_epochs)
         if number != self.rollout_number:
             self._roll_out(number, step)
@@ -106,60 +118,61 @@ class RlTrainer(StageTrainer, GRPOTrainer):
             stage.batch_size * stage.minibatches
         )
         chosen = set(groups.reshape(stage.minibatches, -1)[minibatch].tolist())
-        examples = [example for example in self.rollout if example.extra["group"] in chosen]
-        counted = [example for example in examples if example.extra["ended"] or not stage.mask_truncated]
-        # With nothing to learn from, one completion still gives the step its metrics and its gradient of 0.
+        trajectories = [trajectory for trajectory in self.rollout if trajectory.group in chosen]
+        counted = list(filter(self.is_counted, trajectories))
+        # With nothing to learn from, one trajectory still gives the step its metrics and its gradient of 0.
         useful = list(filter(self.has_gradient, counted)) or counted[:1]
-        parts = (
-            self.micro_batches(useful, self.size, self.method_loss)
-            if useful
-            else [MicroBatch(examples[:1], 0, self.method_loss)]
-        )
+        batches = self.micro_batches(useful) if useful else [MicroBatch(trajectories[:1], 0, self.method_loss)]
         if len(useful) < len(counted):
             kept = sum(map(self.size, useful)) / sum(map(self.size, counted))
             self.averages.add("loss", 0.0, (1 - kept) / setup.data_ranks)
-            for part in parts:
-                part.share *= kept
-        if rows := setup.data.supervised:
-            examples = [rows[index] for index in full_batch(len(rows), stage.batch_size, setup.spec.seed, step)]
-            extra = self.micro_batches(
-                examples, lambda e: e.trained_tokens, self._supervised_loss, metric="sft_loss", factor=stage.sft_weight
-            )
-            return extra + parts  # These come first: the last pass, which syncs gradients, has to reach the critic too.
-        return parts
+            for batch in batches:
+                batch.share *= kept
+        # The supervised ones come first: the last pass, which syncs gradients, has to reach the critic too.
+        return [*self._supervised_micro_batches(step), *batches]
 
-    def _supervised_loss(self, model: Any, examples: list[Example]) -> Tensor:
+    def _supervised_micro_batches(self, step: int) -> list[MicroBatch[Example]]:
+        if not (rows := self.setup.data.supervised):
+            return []
+        examples = [rows[index] for index in full_batch(len(rows), self.stage.batch_size, self.setup.spec.seed, step)]
+        batches = self.weighed(examples, lambda example: example.trained_tokens, self._supervised_loss)
+        for batch in batches:
+            batch.metric, batch.factor = "sft_loss", self.stage.sft_weight
+        return batches
+
+    def _supervised_loss(self, model: nn.Module, examples: list[Example]) -> Tensor:
         batch = batch_of([s for example in examples for s in example.sequences], self.setup.pad, self.args.device)
         output = model(**batch, fused_lm_head=True, temperature=1.0)
         return -output.log_probs.sum() / output.label_mask.sum()
 
     def _roll_out(self, number: int, step: int) -> None:
-        setup, stage = self.setup, self.setup.stage
+        setup, stage = self.setup, self.stage
         rows = full_batch(len(setup.data.train), stage.batch_size * stage.minibatches, setup.spec.seed, number)
-        prompts = [setup.data.train[row] for row in rows]
+        prompts: list[Prompt] = [setup.data.train[row] for row in rows]
         rollout = self.rollouts.collect(self, prompts, stage.group_size, (TRAINING, number))
-        raw = np.array([example.extra["scores"]["reward"] for example in rollout])
+        raw = np.array([trajectory.scores["reward"] for trajectory in rollout])
         rewards = shaped(raw, stage, self.moments["rewards"])
         if stage.beta:
             with on_device(self.ref_model, setup.offloads_frozen):
-                self.add_token_values(rollout, self._reference_log_probs)
+                for trajectory, (log_probs,) in self.token_values(rollout, self._reference_log_probs):
+                    trajectory.reference_log_probs = log_probs
         self.compute_advantages(rollout, rewards)
-        flat = is_flat(rewards.reshape(1, -1) if stage.method == "ppo" else rewards.reshape(-1, stage.group_size))
+        flat = is_flat(self.compared_together(rewards))
         self.rollout, self.rollout_number = rollout, number
         self.rollout_metrics = describe(rollout) | {"reward_std": float(raw.std()), "flat_groups": float(flat.mean())}
-        self._note_signal_strength(bool(flat.all()))
+        self._warn_without_signal(bool(flat.all()))
         shown = rollout[:: max(1, len(rollout) // max(1, stage.logged_completions))][: stage.logged_completions]
-        asked = [Completion("", prompts[example.extra["group"]].extra["row"]).prompt for example in shown]
         lines = [
-            {"prompt": p, "completion": e.extra["text"], **e.extra["scores"]} for p, e in zip(asked, shown, strict=True)
+            {"step": step + 1, "prompt": Completion("", prompts[one.group].row).prompt, "completion": one.text}
+            | one.scores
+            for one in shown
         ]
-        self.metrics_log.add("completions", [{"step": step + 1} | line for line in lines])
+        self.metrics_log.add("completions", lines)
 
-    def _note_signal_strength(self, flat: bool) -> None:
-        all_masked = self.setup.stage.mask_truncated and self.rollout_metrics["completions/truncated"] == 1
+    def _warn_without_signal(self, flat: bool) -> None:
+        all_masked = self.stage.mask_truncated and self.rollout_metrics["completions/truncated"] == 1
         count = self.rollouts_without_signal = self.rollouts_without_signal + 1 if flat or all_masked else 0
-        # At the first rollout, or once it is no accident, and then ever more rarely.
-        if count and (self.rollout_number == 0 or (count >= SILENT_ROLLOUTS and (count & (count + 1)) == 0)):
+        if count in WARN_AFTER or (count and self.rollout_number == 0):
             why = (
                 "every completion is cut off and masked"
                 if all_masked
@@ -169,26 +182,27 @@ class RlTrainer(StageTrainer, GRPOTrainer):
             warn(f"the rewards have given no signal in {count} rollout(s) in a row: {why}. {fix}")
 
     @torch.no_grad()
-    def add_token_values(
-        self, rollout: list[Example], measure: Callable[[dict[str, Tensor]], dict[str, Tensor]]
-    ) -> None:
-        """Add to each completion's `extra` the values that `measure` gives for its tokens. The ranks share the work."""
+    def token_values(
+        self, rollout: list[Trajectory], measure: Callable[[Batch], list[Tensor]]
+    ) -> list[tuple[Trajectory, list[list[float]]]]:
+        """Each trajectory, with what each of `measure`'s tensors has at its sampled tokens. The ranks share the work.
+
+        The tensors are [rows, tokens - 1], as log-probabilities are.
+        """
         self.model_wrapped.eval()
         mine = {}
         for indices in self.micro_batches_for_rank(rollout):
             batch = batch_of([rollout[n].sequences[0] for n in indices or [0]], self.setup.pad, self.args.device)
             with self.accelerator.autocast():
-                measured = {name: values.float().cpu() for name, values in measure(batch).items()}
+                measured = [values.float().cpu() for values in measure(batch)]
             for row, (index, scored) in enumerate(zip(indices, batch["labels"][:, 1:].cpu() != -100, strict=False)):
-                mine[index] = {name: values[row][scored].tolist() for name, values in measured.items()}
-        for theirs in hardware.gather(mine):
-            for index, values in theirs.items():
-                rollout[index].extra |= values
+                mine[index] = [values[row][scored].tolist() for values in measured]
+        return [(rollout[index], values) for theirs in hardware.gather(mine) for index, values in theirs.items()]
 
-    def _reference_log_probs(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _reference_log_probs(self, batch: Batch) -> list[Tensor]:
         model = self.ref_model or self.model_wrapped
         with nullcontext() if self.ref_model else self.model.disable_adapter():
-            return {"reference": model(**batch, fused_lm_head=True).log_probs}
+            return [model(**batch, fused_lm_head=True).log_probs]
 
     def validate(self) -> dict[str, float]:
         """The rewards of one completion for each held-out prompt, drawn with the same random numbers every time."""

@@ -11,8 +11,9 @@ from trl.models.utils import unwrap_model_for_generation
 from fairl_steps.core.errors import Failure
 from fairl_steps.core.progress import say
 from fairl_steps.core.runtime.launch import free_port
+from fairl_steps.core.settings.rl import Rl
 from fairl_steps.lib.data.chat import Sequence
-from fairl_steps.lib.data.examples import Example
+from fairl_steps.lib.data.examples import Prompt, Trajectory
 from fairl_steps.lib.generation import vllm
 from fairl_steps.lib.generation.backends import Backend, BuiltIn
 from fairl_steps.lib.generation.next_token import Request
@@ -21,14 +22,17 @@ from fairl_steps.lib.models.adapters import temporarily_merged
 from fairl_steps.lib.models.loading import plain_folder, stop_tokens
 from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.lib.rewards.loading import load_rewards
+from fairl_steps.train.loop import StageTrainer
+from fairl_steps.train.methods import Grpo
 from fairl_steps.train.setup import Setup
 
 
 class Rollouts:
     """Made before the TRL config, so that ZeRO-3 leaves the reward models whole: ranks score different texts."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup, spec = setup, setup.spec
+    def __init__(self, setup: Setup[Any]) -> None:
+        self.setup: Setup[Rl] = setup
+        spec = setup.spec
         self.stops = stop_tokens(spec.trained, setup.chat)
         self.rewards = load_rewards(spec, setup.stage.rewards, setup.budget, setup.stage.share_prefixes)
 
@@ -38,7 +42,7 @@ class Rollouts:
         if stage.backend != "vllm":
             return {}
         filtered = stage.top_p < 1 or stage.top_k or stage.min_p or stage.repetition_penalty != 1
-        corrected = stage.method != "ppo" and not filtered
+        corrected = isinstance(stage, Grpo) and not filtered
         if not corrected:
             say(
                 "vLLM's probabilities differ slightly from the trainer's; with these settings that is not corrected for"
@@ -48,26 +52,21 @@ class Rollouts:
             "vllm_max_model_length": stage.max_length,
             "vllm_importance_sampling_correction": corrected,
             "generation_kwargs": {"min_tokens": stage.min_new_tokens, "stop_token_ids": self.stops},
-            **{name: getattr(stage, name) for name in ("top_p", "top_k", "min_p", "repetition_penalty")},
+            **stage.model_dump(include={"top_p", "top_k", "min_p", "repetition_penalty"}),
         }
-        if getattr(stage, "loss_type", None) == "vespo":
+        if isinstance(stage, Grpo) and stage.loss_type == "vespo":
             arguments["vllm_importance_sampling_mode"] = "token_truncate"  # TRL has no other for this loss.
         if not setup.layout.rollout_gpus:
             return arguments | {"vllm_mode": "colocate"}
         if hardware.rank() == 0:  # The only rank that talks to the server.
-            options = [
-                "--max-model-len",
-                str(stage.max_length),
-                *["--trust-remote-code"] * setup.spec.start.root.trust_remote_code,
-            ]
-            server = vllm.serving(
-                plain_folder(setup.spec.start, setup.spec.store), os.environ["FAIRL_ROLLOUT_GPUS"], options
-            )
+            model = plain_folder(setup.spec.start, setup.spec.store)
+            options = {"max_model_len": stage.max_length, "trust_remote_code": setup.spec.start.root.trust_remote_code}
+            server = vllm.serving(model, os.environ["FAIRL_ROLLOUT_GPUS"], options)
             arguments |= {"vllm_server_base_url": running.enter_context(server), "vllm_group_port": free_port()}
         return arguments | {"vllm_mode": "server"}
 
     @contextmanager
-    def _backend(self, trainer: Any) -> Iterator[Backend]:
+    def _backend(self, trainer: StageTrainer) -> Iterator[Backend]:
         setup = self.setup
         setup.model.eval()
         with ExitStack() as held:
@@ -83,42 +82,40 @@ class Rollouts:
             held.enter_context(trainer.accelerator.autocast())
             yield BuiltIn(setup.model, setup.stage, self.stops, setup.budget)
 
-    def collect(self, trainer: Any, prompts: list[Example], replies: int, seed: tuple[int, ...]) -> list[Example]:
-        """Each prompt's completions, one example each, with their `scores`. Every rank calls, and gets them all."""
+    def collect(
+        self, trainer: StageTrainer, prompts: list[Prompt], replies: int, seed: tuple[int, ...]
+    ) -> list[Trajectory]:
+        """Each prompt's completions, with their scores. Every rank calls, and gets them all."""
         mine = range(hardware.rank(), len(prompts), hardware.world_size())
         requests = [Request(prompts[n].sequences[0].ids, (self.setup.spec.seed, *seed, n)) for n in mine]
         with self._backend(trainer) as backend:
             groups = backend.generate(requests, replies)
-        examples, completions = [], []
+        rollout, completions = [], []
         for number, request, group in zip(mine, requests, groups, strict=True):
             for reply in group:
                 ended = reply.ids[-1] in self.stops
-                text, source = self.setup.chat.decode(reply.ids[:-1] if ended else reply.ids), prompts[number].extra
-                completions.append(Completion(text, source["row"], source["chat"]))
-                extra = {"group": number, "text": text, "ended": ended, "sampled": reply.log_probs}
-                examples.append(Example([Sequence.of(request.prompt, reply.ids)], extra))
+                text = self.setup.chat.decode(reply.ids[:-1] if ended else reply.ids)
+                completions.append(Completion(text, prompts[number].row, prompts[number].chat))
+                sequence = Sequence.of(request.prompt, reply.ids)
+                rollout.append(Trajectory([sequence], number, text, ended, sampler_log_probs=reply.log_probs))
         failure = None
         try:
-            for example, scores in zip(examples, self.rewards(completions), strict=True):
-                example.extra["scores"] = scores
+            for trajectory, scores in zip(rollout, self.rewards(completions), strict=True):
+                trajectory.scores = scores
         except Failure as error:
             failure = error
-        everyone = hardware.gather((failure, examples))
+        everyone = hardware.gather((failure, rollout))
         for failure, _ in everyone:
             if failure:
                 raise failure
-        return sorted(
-            (example for _, theirs in everyone for example in theirs), key=lambda example: example.extra["group"]
-        )
+        return sorted((one for _, theirs in everyone for one in theirs), key=lambda trajectory: trajectory.group)
 
 
-def describe(rollout: list[Example]) -> dict[str, float]:
+def describe(rollout: list[Trajectory]) -> dict[str, float]:
     """A rollout's metrics."""
-    lengths = [example.trained_tokens for example in rollout]
-    return {
-        name: fmean(example.extra["scores"][name] for example in rollout) for name in rollout[0].extra["scores"]
-    } | {
+    lengths = [trajectory.trained_tokens for trajectory in rollout]
+    return {name: fmean(trajectory.scores[name] for trajectory in rollout) for name in rollout[0].scores} | {
         "completions/mean_length": fmean(lengths),
         "completions/max_length": max(lengths),
-        "completions/truncated": fmean(not example.extra["ended"] for example in rollout),
+        "completions/truncated": fmean(not trajectory.ended for trajectory in rollout),
     }

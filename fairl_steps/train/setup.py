@@ -3,17 +3,18 @@
 import pkgutil
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from datasets import Dataset
-from transformers import enable_full_determinism, set_seed
+from transformers import PreTrainedModel, Trainer, TrainingArguments, enable_full_determinism, set_seed
 
 from fairl_steps.core.errors import Failure
 from fairl_steps.core.progress import say
 from fairl_steps.core.runtime.layout import Layout
-from fairl_steps.core.specs import ModelRef, TrainSpec
+from fairl_steps.core.settings.training import Stage
+from fairl_steps.core.specs import ModelRef
 from fairl_steps.lib.models import adapters, hardware
 from fairl_steps.lib.models.loading import grow_vocabulary, load_chat
 from fairl_steps.lib.prefix.forward import (
@@ -25,19 +26,26 @@ from fairl_steps.lib.prefix.forward import (
 from fairl_steps.train import sharding
 from fairl_steps.train.arguments import deepspeed_config, trl_arguments
 from fairl_steps.train.estimates import estimate
-from fairl_steps.train.stage_data import load_stage_data
+from fairl_steps.train.jobs import TrainSpec
+from fairl_steps.train.stage_data import StageData, load_stage_data
+from fairl_steps.train.trainer_internals import mark_as_sharded
+
+S = TypeVar("S", bound=Stage)
+T = TypeVar("T", bound=Trainer)
 
 
-class Setup:
+class Setup(Generic[S]):
+    """`S` is the method's settings."""
+
     def __init__(self, spec: TrainSpec) -> None:
         self.spec, self.layout = spec, Layout.current()
-        self.stage: Any = spec.settings
+        self.stage = cast(S, spec.settings)
         self.method = pkgutil.resolve_name(self.stage.implementation)
         hardware.claim_device(self.layout)
         if self.stage.deterministic:
             enable_full_determinism(spec.seed)
         self.chat = load_chat(spec.trained)
-        self.data = load_stage_data(spec, self.chat, self.method.encode)
+        self.data: StageData[Any] = load_stage_data(spec, self.chat, self.method)
         self.steps_per_epoch: int = self.stage.steps_for(len(self.data.train))
         self.steps: int = self.stage.total_steps(len(self.data.train))
         self.budget = hardware.token_budget(self.stage.micro_batch_tokens, learning=True)
@@ -48,8 +56,9 @@ class Setup:
         together = self.layout.tensor_parallel * self.layout.context_parallel
         self.data_rank, self.data_ranks = hardware.rank() // together, hardware.world_size() // together
         self.pad: int = self.chat.tokenizer.pad_token_id
-        self.model: Any = None
-        self.context_group: Any = None
+        # The Transformers model inside the trainer's wrappers, once `build` has loaded it.
+        self.model: PreTrainedModel = None
+        self.context_group: dist.ProcessGroup | None = None
         # Whatever has to be shut down when the stage ends.
         self.running = ExitStack()
 
@@ -57,9 +66,11 @@ class Setup:
     def offloads_frozen(self) -> bool:
         return "frozen" in self.spec.resources.offload
 
-    def arguments(self, **own: Any) -> Any:
+    def arguments(self, **own: Any) -> TrainingArguments:
         """The TRL config. Models that are loaded after it is made are sharded as the strategy says."""
-        values = trl_arguments(self.method, self.spec, self.steps, self.precision) | own | self.stage.trainer
+        values: dict[str, Any] = (
+            trl_arguments(self.method, self.spec, self.steps, self.precision) | own | self.stage.trainer
+        )
         if self.layout.uses_deepspeed:
             values["deepspeed"] = deepspeed_config(self.spec)
             if not torch.cuda.is_available():
@@ -74,23 +85,23 @@ class Setup:
             self.context_group = dist.new_subgroups(self.layout.context_parallel)[0]
         return args
 
-    def load(self, source: ModelRef, scorer: bool = False) -> Any:
+    def load(self, source: ModelRef, scorer: bool = False) -> PreTrainedModel:
         stage, layout = self.stage, self.layout
         options = {"scorer": scorer, "attention": stage.attention, **sharding.loading_options(layout)}
         # Frozen adapters cannot be trained in full, sharded as they load, or sent to vLLM.
-        merged = not stage.lora or layout.strategy == "zero3" or getattr(stage, "backend", None) == "vllm"
+        merged = not stage.lora or layout.strategy == "zero3" or stage.uses_vllm
         model = adapters.load_trained(source, self.spec.store, self.dtype, stage.quantize, merged, **options)
         model.config.get_text_config().pad_token_id = self.pad
         model.base_model.context_group = self.context_group
         if self.layout.strategy == "fsdp":
-            model._is_distributed_loading_by_transformers = True  # Or the trainer would move it whole, and wrap it.
+            mark_as_sharded(model)
         return model
 
-    def build(self, args: Any, **own: Any) -> Any:
+    def build(self, trainer_class: type[T], args: TrainingArguments, **own: object) -> T:
         """Load the model and make the trainer, which adds the adapter."""
         stage, scorer = self.stage, self.stage.makes == "reward"
         self.model = model = self.load(self.spec.start, scorer)
-        new_tokens = bool(getattr(stage, "add_tokens", None))
+        new_tokens = bool(stage.new_tokens)
         if new_tokens:
             grow_vocabulary(model, len(self.chat.tokenizer))
         lora = stage.lora and adapters.lora_config(stage.lora, model, "SEQ_CLS" if scorer else "CAUSAL_LM", new_tokens)
@@ -102,53 +113,48 @@ class Setup:
         # TRL wants a dataset, though the loop never reads it.
         placeholder = Dataset.from_dict({"prompt": [""], "input_ids": [[0]], "labels": [[0]]})
         own |= {"model": model, "args": args, "train_dataset": placeholder, "processing_class": self.chat.tokenizer}
-        trainer = self.method(peft_config=lora, **own)
-        trainer.setup = self
+        trainer = trainer_class(self, peft_config=lora, **own)
         self.upcast_trainable_weights(model)
         if stage.gradient_checkpointing is None and args.activation_checkpointing and self._activations_fit():
             say("activations fit in the GPU's memory, so they are not recomputed")
             args.activation_checkpointing = False
         reason = why_cannot_share_prefixes(
-            model.config, stage.share_prefixes, getattr(trainer, "aux_loss_enabled", False)
+            model.config, stage.share_prefixes, vars(trainer).get("aux_loss_enabled", False)
         )
         share_prefixes(model, "NEFTune scales its noise by the row's length" if args.neftune_noise_alpha else reason)
         self._shard(trainer.model)
         trained = sum(
-            getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters() if weight.requires_grad
+            vars(weight).get("ds_numel", weight.numel()) for weight in model.parameters() if weight.requires_grad
         )
         say(f"training {trained:,} weights for {self.steps} steps in {self.precision} on {self._described()}")
         return trainer
 
     def _activations_fit(self) -> bool:
-        """Whether they surely do. The estimate is rough, and knows nothing of experts, helpers, vLLM or sharding."""
+        """Whether they surely do. The estimate is rough, and leaves out experts, reward models, vLLM and sharding."""
         stage, config = self.stage, self.model.config.get_text_config()
-        others = (
-            stage.auxiliary_models()
-            or getattr(stage, "backend", None) == "vllm"
-            or hasattr(config, "output_router_logits")
-        )
+        others = stage.auxiliary_models() or stage.uses_vllm or hasattr(config, "output_router_logits")
         if others or self.layout.strategy != "ddp" or self.precision == "fp32" or stage.attention == "eager":
             return False
         # Rows that stay together can be longer than the budget.
         rows = 2 * (stage.fixed_micro_batch or 1)
-        longest = rows * (self.data.longest + getattr(stage, "max_new_tokens", 0))
+        longest = rows * (self.data.longest + stage.reply_tokens)
         needed = estimate(self.spec, self.model, longest, recompute=False)["gpu_memory_gib"] * 2**30
         return all(hardware.gather(2 * needed < torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()))
 
-    def upcast_trainable_weights(self, model: Any) -> None:
+    def upcast_trainable_weights(self, model: PreTrainedModel) -> None:
         if self.stage.lora and not self.layout.uses_deepspeed:
             adapters.train_in_float32(model)
 
-    def reference(self) -> Any:
+    def reference(self) -> PreTrainedModel | None:
         """The model in `from`, frozen; or None under LoRA, where turning the adapter off gives it."""
         return None if self.stage.lora else self._shard(self.load(self.spec.start).requires_grad_(False).eval())
 
-    def _shard(self, model: Any) -> Any:
+    def _shard(self, model: PreTrainedModel) -> PreTrainedModel:
         if self.layout.strategy == "fsdp":
             sharding.shard(model, self.precision, "parameters" in self.spec.resources.offload)
         return model
 
-    def patch_reference(self, reference: Any, temperature: float = 1.0) -> None:
+    def patch_reference(self, reference: PreTrainedModel, temperature: float = 1.0) -> None:
         """Let the reference take the same path as the policy, so that the two agree exactly at first."""
         if is_shared(self.model):
             share_prefixes(reference, None)
@@ -160,7 +166,7 @@ class Setup:
             f", {facts['world_size']} processes, {facts['strategy']}" if self.layout.distributed else ""
         )
 
-    def check_layout(self, trainer: Any) -> None:
+    def check_layout(self, trainer: Trainer) -> None:
         """Libraries fall back to other strategies without a word, so look at what is really there."""
         processes = dist.get_world_size() if dist.is_initialized() else 1
         found = sharding.strategy_of(trainer, self.layout)

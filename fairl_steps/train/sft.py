@@ -1,31 +1,34 @@
 """Supervised fine-tuning: the mean negative log-probability of the step's trained tokens."""
 
-from typing import Any
+from typing import Any, Self
 
 from trl import SFTConfig, SFTTrainer
 
 from fairl_steps.lib.data.examples import Example, demonstration
-from fairl_steps.lib.prefix.forward import batch_of, patch_forward_for_log_probs
+from fairl_steps.lib.prefix.batches import batch_of
+from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
 from fairl_steps.train.loop import StageTrainer
+from fairl_steps.train.methods import Sft
 from fairl_steps.train.setup import Setup
+from fairl_steps.train.trainer_internals import Batch
 
 
-class SftTrainer(StageTrainer, SFTTrainer):
+class SftTrainer(StageTrainer[Sft, Example], SFTTrainer):
     config_class = SFTConfig
     encode = demonstration
 
     @staticmethod
-    def options(stage: Any) -> dict[str, Any]:
+    def options(stage: Sft) -> dict[str, Any]:
         return {"loss_type": stage.loss_type}
 
     @classmethod
-    def create(cls, setup: Setup) -> StageTrainer:
-        trainer: SftTrainer = setup.build(setup.arguments())
+    def create(cls, setup: Setup[Sft]) -> Self:
+        trainer = setup.build(cls, setup.arguments())
         patch_forward_for_log_probs(setup.model, outputs=("log_probs", "entropy", "is_top1"))
         return trainer
 
     def size(self, example: Example) -> int:
         return example.trained_tokens
 
-    def collate(self, examples: list[Example]) -> dict[str, Any]:
+    def collate(self, examples: list[Example]) -> Batch:
         return batch_of([sequence for example in examples for sequence in example.sequences], self.setup.pad)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from transformers import PreTrainedModel, Trainer
 
 from fairl_steps.core.runtime.layout import Layout
 from fairl_steps.lib.models import hardware
@@ -14,7 +15,7 @@ def loading_options(layout: Layout) -> dict[str, Any]:
     return {"distributed_config": {"tp_size": layout.tensor_parallel}} if layout.tensor_parallel > 1 else {}
 
 
-def shard(model: Any, precision: str, offload: bool) -> None:
+def shard(model: PreTrainedModel, precision: str, offload: bool) -> None:
     """Shard each layer, and then what is left, which stays whole from a forward pass to its backward pass."""
     options = {
         "mesh": init_device_mesh(hardware.device().type, (hardware.world_size(),)),
@@ -26,13 +27,13 @@ def shard(model: Any, precision: str, offload: bool) -> None:
         fully_shard(module, **options)  # type: ignore[call-overload]
 
 
-def reshard(model: Any) -> None:
+def reshard(model: PreTrainedModel) -> None:
     """After a forward pass with no backward pass, the model's outermost weights are still whole."""
     if isinstance(model, FSDPModule):
         model.reshard()
 
 
-def strategy_of(trainer: Any, layout: Layout) -> str:
+def strategy_of(trainer: Trainer, layout: Layout) -> str:
     if trainer.is_deepspeed_enabled:
         return f"zero{int(trainer.model_wrapped.zero_optimization_stage())}"
     if isinstance(trainer.model, FSDPModule):

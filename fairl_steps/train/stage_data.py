@@ -1,12 +1,12 @@
-"""A stage's examples, tokenised once and kept on disk: the pre-flight job makes them, and training reads them."""
+"""A stage's examples, tokenised once and kept on disk: the preflight job makes them, and training reads them."""
 
 import math
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,23 +14,33 @@ import pyarrow as pa
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import hash_value, read_json, write_json
 from fairl_steps.core.progress import Progress
-from fairl_steps.core.settings.methods import Rl
-from fairl_steps.core.specs import DataRef, TrainSpec
+from fairl_steps.core.runtime.supervisor import outside_packages
+from fairl_steps.core.settings.rl import Rl
+from fairl_steps.core.specs import DataRef
 from fairl_steps.core.store.locks import lock
 from fairl_steps.lib.data.chat import Chat
-from fairl_steps.lib.data.examples import Encoder, Encoding, Example, demonstration
-from fairl_steps.lib.data.stored import ORIGIN, read_split
-from fairl_steps.lib.data.values import Dropped, Row, RowCounts
+from fairl_steps.lib.data.examples import E, Encoder, Encoding, Example, demonstration, encode_rows
+from fairl_steps.lib.data.stored import read_split
+from fairl_steps.lib.data.values import RowCounts
+from fairl_steps.train.jobs import TrainSpec
 
 SCHEMA = pa.schema(
     {"ids": pa.list_(pa.list_(pa.int32())), "trained": pa.list_(pa.list_(pa.bool_())), "extra": pa.string()}
 )
 
 
-class Examples:
+class Encodes(Protocol[E]):
+    """What a method's trainer says of its rows."""
+
+    example_class: type[E]
+    encode: Encoder[E]
+
+
+class Examples(Generic[E]):
     """Examples that are mapped into memory, not loaded. `order` repeats and samples them as the mixture says."""
 
-    def __init__(self, files: list[Path], weights: list[float], seed: int) -> None:
+    def __init__(self, files: list[Path], weights: list[float], seed: int, example_class: type[E]) -> None:
+        self.example_class = example_class
         self.tables = [pa.ipc.open_file(pa.memory_map(str(file))).read_all() for file in files]
         chosen = []
         for source, (table, weight) in enumerate(zip(self.tables, weights, strict=True)):
@@ -42,19 +52,20 @@ class Examples:
     def __len__(self) -> int:
         return len(self.order)
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> E:
         source, row = self.order[index].tolist()
-        return Example.from_record(self.tables[source].slice(row, 1).to_pylist()[0])
+        return self.example_class.from_record(self.tables[source].slice(row, 1).to_pylist()[0])
 
-    def __iter__(self) -> Iterator[Example]:
+    def __iter__(self) -> Iterator[E]:
         return (self[index] for index in range(len(self)))
 
 
 @dataclass
-class StageData:
-    train: Examples
-    validation: Examples
-    supervised: Examples | None
+class StageData(Generic[E]):
+    train: Examples[E]
+    validation: Examples[E]
+    # The rows of an RL stage's added supervised loss.
+    supervised: Examples[Example] | None
     report: dict[str, Any]
 
     @property
@@ -62,24 +73,7 @@ class StageData:
         return int(max(report["tokens"]["max"] for report in self.report["data"].values()))
 
 
-def encode_rows(
-    rows: Iterable[Row], data: DataRef, chat: Chat, encode: Encoder, encoding: Encoding, tally: RowCounts
-) -> Iterator[tuple[Row, list[Example]]]:
-    """Each row that can be used, with its examples. The others are counted in `tally`."""
-    chat.notes = tally.notes
-    for row in rows:
-        tally.rows_read += 1
-        try:
-            examples = encode(row, data.settings, chat, encoding)
-        except Dropped as reason:
-            tally.drop(str(reason), row[ORIGIN])
-        except UserError as error:
-            raise UserError(f"data.{data.name} ({row[ORIGIN]}): {error}") from None
-        else:
-            yield row, examples
-
-
-def _write(folder: Path, rows_folder: Path, data: DataRef, chat: Chat, encode: Encoder, encoding: Encoding) -> None:
+def _write(folder: Path, rows_folder: Path, data: DataRef, chat: Chat, encode: Encoder[E], encoding: Encoding) -> None:
     tally = RowCounts()
     lengths: list[int] = []
     progress = Progress(f"tokenising {data.name}, row", read_json(rows_folder / "report.json")["rows_kept"])
@@ -102,7 +96,7 @@ def _write(folder: Path, rows_folder: Path, data: DataRef, chat: Chat, encode: E
     write_json(folder / "rows.json", tally.report() | {"tokens": tokens})
 
 
-def _tokenized(spec: TrainSpec, data: DataRef, chat: Chat, encode: Encoder, encoding: Encoding) -> Path:
+def _tokenized(spec: TrainSpec, data: DataRef, chat: Chat, encode: Encoder[E], encoding: Encoding) -> Path:
     model = spec.trained
     decisive = [
         data.id,
@@ -112,6 +106,7 @@ def _tokenized(spec: TrainSpec, data: DataRef, chat: Chat, encode: Encoder, enco
         model.root.template,
         model.added_tokens,
         spec.version,
+        outside_packages(spec),
     ]
     folder = spec.scratch / "tokens" / hash_value(decisive)[:16]
     with lock(folder.with_suffix(".lock"), f"waiting for {data.name} to be tokenised"):
@@ -124,21 +119,22 @@ def _tokenized(spec: TrainSpec, data: DataRef, chat: Chat, encode: Encoder, enco
     return folder
 
 
-def load_stage_data(spec: TrainSpec, chat: Chat, encode: Encoder) -> StageData:
-    stage = spec.settings
-    room = stage.max_length - (stage.max_new_tokens if isinstance(stage, Rl) else 0)
-    encoding = Encoding(room, getattr(stage, "overlong", "drop"))
+def load_stage_data(spec: TrainSpec, chat: Chat, method: Encodes[E]) -> StageData[E]:
+    stage, encode, kind = spec.settings, method.encode, method.example_class
+    encoding = Encoding(stage.max_length - stage.reply_tokens, stage.overlong_rows)
     folders = [_tokenized(spec, spec.data[mix.name], chat, encode, encoding) for mix in stage.data]
     reports = {mix.name: read_json(folder / "rows.json") for mix, folder in zip(stage.data, folders, strict=True)}
-    train = Examples([folder / "train.arrow" for folder in folders], [mix.weight for mix in stage.data], spec.seed)
-    validation = Examples([folder / "validation.arrow" for folder in folders], [1] * len(folders), spec.seed)
+    train = Examples(
+        [folder / "train.arrow" for folder in folders], [mix.weight for mix in stage.data], spec.seed, kind
+    )
+    validation = Examples([folder / "validation.arrow" for folder in folders], [1] * len(folders), spec.seed, kind)
     tables, supervised = list(train.tables), None
     if isinstance(stage, Rl) and stage.sft_data:
         folder = _tokenized(
             spec, spec.data[stage.sft_data], chat, demonstration, Encoding(stage.max_length, "truncate")
         )
         reports[f"{stage.sft_data} (sft_data)"] = read_json(folder / "rows.json")
-        supervised = Examples([folder / "train.arrow"], [1], spec.seed)
+        supervised = Examples([folder / "train.arrow"], [1], spec.seed, Example)
         tables += supervised.tables
     for (name, report), table in zip(reports.items(), tables, strict=True):
         if not len(table):

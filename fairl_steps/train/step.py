@@ -3,16 +3,17 @@
 from typing import Any
 
 from fairl_steps.core.files import write_json
-from fairl_steps.core.specs import TrainSpec
+from fairl_steps.core.settings.training import Stage
 from fairl_steps.core.store.artifacts import Store
 from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.saving import check_weights
 from fairl_steps.lib.prefix.forward import is_shared
+from fairl_steps.train.jobs import TrainSpec
 from fairl_steps.train.setup import Setup
 
 
 def run(spec: TrainSpec) -> dict[str, Any]:
-    setup = Setup(spec)
+    setup: Setup[Stage] = Setup(spec)
     with setup.running:
         trained = setup.method.create(setup).fit()
     if hardware.rank() == 0:

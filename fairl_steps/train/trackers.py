@@ -2,26 +2,30 @@
 
 import uuid
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fairl_steps.core.errors import Outage
 from fairl_steps.core.files import read_json_or, write_json
-from fairl_steps.core.specs import TrainSpec
 from fairl_steps.lib.models import hardware
+from fairl_steps.train.jobs import TrainSpec
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+    from wandb import Run
 
 
 class Trackers:
     def __init__(self, spec: TrainSpec, resumed_from: int, running: ExitStack) -> None:
-        self.board: Any = None
-        self.run: Any = None
+        self.board: SummaryWriter | None = None
+        self.run: Run | None = None
         self.file = spec.work / "wandb.json"
         self.state = read_json_or(self.file, {"id": uuid.uuid4().hex[:12], "sent": [-1, False]})
         if spec.tensorboard and hardware.rank() == 0:
-            from torch.utils.tensorboard import SummaryWriter
+            from torch.utils import tensorboard
 
             # Hides what a killed attempt wrote after its last checkpoint, or an earlier stage of this name at all.
             purged = resumed_from + 1 if resumed_from else 0
-            self.board = running.enter_context(SummaryWriter(str(spec.tensorboard), purge_step=purged))
+            self.board = running.enter_context(tensorboard.SummaryWriter(str(spec.tensorboard), purge_step=purged))
         if spec.wandb and hardware.rank() == 0:
             import wandb
 

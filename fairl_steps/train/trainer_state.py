@@ -8,18 +8,21 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as sharded
 from peft import PeftModel
+from torch import Tensor
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.tensor import DTensor
 
 from fairl_steps.core.files import read_json, write_json
+from fairl_steps.lib.data.examples import E
 from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.saving import prepare_to_save
 from fairl_steps.train.micro_batches import MicroBatchTrainer
+from fairl_steps.train.setup import S
 
 TRAINED, METHOD, SHARDED = "trained.pt", "method.pt", "sharded"
 
 
-class CheckpointingTrainer(MicroBatchTrainer):
+class CheckpointingTrainer(MicroBatchTrainer[S, E]):
     @property
     def is_sharded_by_torch(self) -> bool:
         return self.setup.layout.strategy == "fsdp" or self.setup.layout.tensor_parallel > 1
@@ -41,7 +44,7 @@ class CheckpointingTrainer(MicroBatchTrainer):
         """A context in which the model holds nothing that is only there for training."""
         yield
 
-    def _trained(self) -> dict[str, Any]:
+    def _trained(self) -> dict[str, Tensor]:
         return {name: weight.data for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def write_checkpoint(self, folder: Path) -> None:
@@ -51,46 +54,48 @@ class CheckpointingTrainer(MicroBatchTrainer):
             if hardware.rank() == 0:
                 torch.save(self.lr_scheduler.state_dict(), folder / "scheduler.pt")
         else:
-            self._save_optimizer_and_scheduler(str(folder))
-        self._save_scaler(str(folder))
+            self.save_optimizer_state(folder)
+        self.save_loss_scaler(folder)
         if hardware.rank() == 0:
             if not (self.is_deepspeed_enabled or self.is_sharded_by_torch):
                 torch.save(self._trained(), folder / TRAINED)
             torch.save(self.method_state(), folder / METHOD)
             self.state.save_to_json(folder / "trainer_state.json")
 
-    def _load_from_checkpoint(self, folder: str, model: Any = None) -> None:
+    def load_trained_weights(self, folder: Path) -> None:
         if not self.is_sharded_by_torch:
-            saved = torch.load(Path(folder, TRAINED), map_location="cpu", mmap=True)
+            saved = torch.load(folder / TRAINED, map_location="cpu", mmap=True)
             for name, weight in self._trained().items():
                 weight.copy_(saved[name])
 
-    def _load_optimizer_and_scheduler(self, folder: str) -> None:
-        self.load_method_state(torch.load(Path(folder, METHOD)))
+    def load_optimizer_state(self, folder: Path) -> None:
+        self.load_method_state(torch.load(folder / METHOD))
         if not self.is_sharded_by_torch:
-            super()._load_optimizer_and_scheduler(folder)
+            super().load_optimizer_state(folder)
             return
-        state = {
+        state: dict[str, Any] = {
             "weights": self._trained(),
             "optimizer": get_optimizer_state_dict(self.model, self.optimizer.optimizer),
         }
-        sharded.load(state, checkpoint_id=Path(folder, SHARDED))
+        sharded.load(state, checkpoint_id=folder / SHARDED)
         set_optimizer_state_dict(self.model, self.optimizer.optimizer, state["optimizer"])
-        self.lr_scheduler.load_state_dict(torch.load(Path(folder, "scheduler.pt")))
+        self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt"))
 
-    def _whole_weights(self) -> dict[str, Any] | None:
+    def _whole_weights(self) -> dict[str, Tensor] | None:
         """The weights to publish, on the first rank; None where the model holds them whole. Every rank has to call."""
         adapter = isinstance(self.model, PeftModel)
         if self.setup.layout.strategy == "zero3":
-            return self.deepspeed._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=adapter) or {}
+            return self.gathered_zero3_weights(only_trained=adapter)
         if not self.is_sharded_by_torch:
             return None
-        whole, copies = {}, {}
+        whole: dict[str, Tensor] = {}
+        # Tied weights are gathered once.
+        copies: dict[Tensor, Tensor] = {}
         for name, weight in self.model.named_parameters(remove_duplicate=False):
             if (weight.requires_grad or not adapter) and weight not in copies:
                 full = weight.detach().to(self.args.device)
                 full = full.full_tensor() if isinstance(full, DTensor) else full
-                copies[weight] = full.cpu() if hardware.rank() == 0 else None
+                copies[weight] = full.cpu() if hardware.rank() == 0 else torch.empty(0)
             if weight in copies:
                 whole[name] = copies[weight]
         return whole

@@ -1,4 +1,4 @@
-# How Snakemake drives Slurm. What differs between clusters is in site.yaml.
+# How Snakemake drives Slurm. What differs between clusters is in site.yaml, and what jobs ask for in resources.yaml.
 executor: slurm
 jobs: 32
 local-cores: 2

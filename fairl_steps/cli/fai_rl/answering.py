@@ -85,7 +85,7 @@ def add_answering(recipe: Recipe, pipeline: Pipeline, section: str) -> tuple[str
     )
     settings["confidence"] = wants_confidence and not remote
     settings["resources"] = {"gpus": pipeline.gpus} if pipeline.gpus > 1 else None
-    kind: Any = {"letter": tasks.Letter, "gsm8k": tasks.Gsm8k, None: tasks.Inference}[job.get("task")]
+    kind = tasks.TASKS[job["task"]] if "task" in job else tasks.Inference
     name = pipeline.add(
         section, {"letter": "choices", "gsm8k": "maths"}.get(job.get("task", ""), "answers"), lean(settings, kind)
     )

@@ -7,21 +7,23 @@ import sys
 import time
 from pathlib import Path
 
+import click
 import yaml
 
 from fairl_steps import SNAKEFILE, __version__
+from fairl_steps.api.launch import snakemake_command
 from fairl_steps.cli.fai_rl import storage
 from fairl_steps.cli.fai_rl.answering import add_answering
 from fairl_steps.cli.fai_rl.pipeline import Pipeline
 from fairl_steps.cli.fai_rl.recipe import Recipe
 from fairl_steps.cli.fai_rl.training import add_training
-from fairl_steps.cli.options import as_command
-from fairl_steps.cli.running import snakemake_command
+from fairl_steps.cli.options import PATH, as_command, examples
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import atomic, hash_value
 from fairl_steps.core.settings.config import Config
 from fairl_steps.core.settings.document import Document
 from fairl_steps.core.settings.load import Loader
+from fairl_steps.core.workflow.request import Request
 
 SECTIONS = {"fai-rl-train": "training", "fai-rl-inference": "inference", "fai-rl-eval": "evaluation"}
 
@@ -32,11 +34,15 @@ def _checked_text(pipeline: Pipeline, source: str) -> str:
     return text
 
 
-def import_recipes(arguments: argparse.Namespace) -> None:
+@click.command("import", epilog=examples("import sft.yaml eval.yaml -o my.yaml"))
+@click.argument("files", nargs=-1, required=True, type=PATH)
+@click.option("-o", "--output", type=PATH, help="A new file. Default: print the config.")
+@click.option("--num-gpus", default=1, show_default=True, help="What the recipes were run with.")
+def import_recipes(files: tuple[Path, ...], output: Path | None, num_gpus: int) -> None:
     """Turn FAI-RL recipes into one config. A recipe that reads another's output_dir follows that stage."""
-    if arguments.output and arguments.output.exists():
-        raise UserError(f"{arguments.output} already exists. Name a new file.")
-    recipes, pipeline = list(map(Recipe, arguments.recipes)), Pipeline(arguments.num_gpus)
+    if output and output.exists():
+        raise UserError(f"{output} already exists. Name a new file.")
+    recipes, pipeline = list(map(Recipe, files)), Pipeline(num_gpus)
     waiting = [recipe for recipe in recipes if recipe.sections.training]
 
     def follows(one: Recipe, other: Recipe) -> bool:
@@ -57,10 +63,10 @@ def import_recipes(arguments: argparse.Namespace) -> None:
     for recipe in recipes:
         notes = [f"  {note}" for note in recipe.notes()]
         print(f"{recipe.path}, read as a recipe of FAI-RL {recipe.release}:", *notes, sep="\n", file=sys.stderr)
-    if arguments.output:
-        with atomic(arguments.output) as file:
+    if output:
+        with atomic(output) as file:
             file.write(text)
-        print(f"Wrote {arguments.output}. Next: fairl check {arguments.output}", file=sys.stderr)
+        print(f"Wrote {output}. Next: fairl check {output}", file=sys.stderr)
     else:
         print(text, end="")
 
@@ -85,6 +91,7 @@ def _arguments(program: str) -> argparse.Namespace:
     parser.add_argument("--num-gpus", type=int, default=1, help="default: 1")
     parser.add_argument("--nohup", action="store_true", help="run in the background, with a log under logs/")
     parser.add_argument("--debug", action="store_true", help="also show Snakemake's account of each job")
+    parser.set_defaults(local_rank=-1, deepspeed_config=None)
     if program == "fai-rl-train":
         parser.add_argument(
             "--auto-resume", action="store_true", help="always so: the same command goes on where it stopped"
@@ -117,7 +124,9 @@ def _run(recipe: Recipe, pipeline: Pipeline, output: str, debug: bool) -> Path:
         print(f"note: {note}", file=sys.stderr, flush=True)
     with atomic(config := Path("results", name, "config.yaml")) as file:
         file.write(text)
-    command, environment = snakemake_command([str(config)], [], ["--snakefile", SNAKEFILE], quiet=not debug)
+    command, environment = snakemake_command(
+        Request(files=[config]), [f"--snakefile={SNAKEFILE}", *(["--printshellcmds"] if debug else [])]
+    )
     if status := subprocess.run(command, env=environment | pipeline.environment, check=False).returncode:
         sys.exit(status)
     return config.parent
@@ -165,9 +174,9 @@ def _answer(recipe: Recipe, pipeline: Pipeline, section: str, debug: bool) -> No
 
 def main(program: str) -> None:
     arguments, section = _arguments(program), SECTIONS[program]
-    if getattr(arguments, "local_rank", 0) > 0:
+    if arguments.local_rank > 0:
         return
-    if path := getattr(arguments, "deepspeed_config", None):
+    if path := arguments.deepspeed_config:
         arguments.overrides.append(f"training.deepspeed_config={path!r}")
     with as_command():
         recipe = Recipe(arguments.recipe or arguments.config, arguments.overrides, "0.2" if arguments.recipe else "0.1")

@@ -7,7 +7,7 @@ from fairl_steps.cli.fai_rl.recipe import Recipe
 from fairl_steps.cli.fai_rl.rewards import has_own_reward, rewards_of
 from fairl_steps.cli.fai_rl.rows import Values
 from fairl_steps.core.files import read_json_or
-from fairl_steps.core.settings.methods import RewardModel
+from fairl_steps.train.methods import RewardModel
 
 # What PPO's reward model takes over from its policy's stage.
 SHARED = (

@@ -4,16 +4,14 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from fairl_steps.cli.fai_rl.pipeline import Pipeline, lean
 from fairl_steps.cli.fai_rl.recipe import Recipe
 from fairl_steps.cli.fai_rl.reinforcement import reinforcement_keys
 from fairl_steps.cli.fai_rl.rows import Values, add_datasets
 from fairl_steps.core.files import read_json_or
-from fairl_steps.core.settings import methods
 from fairl_steps.core.settings.experiments import Wandb
-from fairl_steps.core.settings.training import EarlyStopping, Lora
+from fairl_steps.core.settings.training import METHODS, EarlyStopping, Lora
 
 # With these values, a key says what fairl does anyway.
 USUAL = {
@@ -26,13 +24,6 @@ USUAL = {
     "model.lora_bias": "none",
     "data.remove_unused_columns": False,
     "training.ddp_find_unused_parameters": False,
-}
-SETTINGS: dict[str, Any] = {
-    "sft": methods.Sft,
-    "dpo": methods.Dpo,
-    "ppo": methods.Ppo,
-    "grpo": methods.Grpo,
-    "gspo": methods.Gspo,
 }
 
 
@@ -194,7 +185,7 @@ def add_training(recipe: Recipe, pipeline: Pipeline) -> str:
         recipe.accept(key, usual)
     _trackers(recipe, pipeline)
 
-    name = pipeline.add("stages", algorithm, lean(stage, SETTINGS[stage["method"]]))
+    name = pipeline.add("stages", algorithm, lean(stage, METHODS[stage["method"]]))
     pipeline.outputs[os.path.normpath(recipe["training.output_dir"])] = name
     if not pipeline.for_command:
         recipe.remark("training.output_dir", f"the model is in results/<name>/models/{name} instead.")

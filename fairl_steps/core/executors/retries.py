@@ -12,13 +12,15 @@ RETRIES_WITHOUT_PROGRESS = 2
 class Attempts:
     """The failures of one job in this run."""
 
-    def __init__(self, name: str, outcome: Path, progress: Path, log: Path, on_cluster: bool) -> None:
+    def __init__(self, name: str, outcome: Path, progress: Path, log: Path, on_cluster: bool = False) -> None:
         self.name, self.outcome, self.log, self.on_cluster = name, outcome, log, on_cluster
         self.follow(progress)
         self.retries_without_progress = 0
         self.factors = {"memory": 1, "time": 1}
         self.decisions: dict[int, bool] = {}
         self.final_error = ""
+        # What the executor said of the last failure. It is all that is known of a job that never started.
+        self.executor_message = ""
 
     def follow(self, progress: Path) -> None:
         self.progress, self.saved = progress, read_json_or(progress, None)
@@ -29,7 +31,10 @@ class Attempts:
         return self.decisions[attempt]
 
     def _decide(self) -> bool:
-        unknown = {"cause": "killed", "message": "The job was killed, or never started."}
+        unknown = {
+            "cause": "killed",
+            "message": f"The job was killed, or never started. {self.executor_message}".strip(),
+        }
         outcome = read_json_or(self.outcome, unknown)
         self.outcome.unlink(missing_ok=True)
         cause, saved = outcome["cause"], read_json_or(self.progress, None)
@@ -39,24 +44,11 @@ class Attempts:
         hopeless = cause in PERMANENT or (not self.on_cluster and cause in ("memory", "interrupted", "time"))
         if hopeless or self.retries_without_progress > RETRIES_WITHOUT_PROGRESS:
             self.final_error = f"{self.name} failed: {outcome['message']}\nIts log is {self.log}"
-            say(self.final_error)
+            first_line = outcome["message"].partition("\n")[0]
+            say(f"{self.name} failed: {first_line}")
             return False
         grown = cause == "memory" or (cause == "time" and not progressed)
         if grown:
             self.factors[cause] *= 2
         say(f"{self.name}: {outcome['message']} Trying again{f' with twice the {cause}' if grown else ''}.")
         return True
-
-
-class Retries(int):
-    """A rule's `retries`. Snakemake asks `retries > attempts - 1` after each failure, and this answers by the cause."""
-
-    attempts: Attempts
-
-    def __new__(cls, attempts: Attempts) -> "Retries":
-        retries = super().__new__(cls, RETRIES_WITHOUT_PROGRESS)
-        retries.attempts = attempts
-        return retries
-
-    def __gt__(self, retried: int) -> bool:
-        return self.attempts.again(retried)

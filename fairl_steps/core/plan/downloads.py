@@ -3,12 +3,15 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import hash_file, hash_value, read_json_or, write_json
 from fairl_steps.core.progress import say, warn
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 VERSION_MARKS = ("ETag", "etag", "LastModified", "Last-Modified", "mtime")
 
@@ -18,7 +21,7 @@ def without_secrets(path: str) -> str:
     return re.sub(r"(?<=://)[^/@]*@|\?.*", "", path) if "://" in path else path
 
 
-def _copy(system: Any, name: str, folder: Path) -> Path:
+def _copy(system: "AbstractFileSystem", name: str, folder: Path) -> Path:
     """A file that its server says is unchanged is copied once. Each version has a folder, as jobs may be queued."""
     info, base = system.info(name), Path(urlsplit(name).path).name
     marks = [str(info[mark]) for mark in VERSION_MARKS if mark in info]

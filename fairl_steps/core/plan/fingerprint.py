@@ -1,14 +1,17 @@
 """Fingerprints: a hash of what decides a result, and of nothing else."""
 
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from fairl_steps.core.files import hash_value, read_json, write_json
+from fairl_steps.core.files import hash_value, read_json
+from fairl_steps.core.registry import OUTSIDE
 from fairl_steps.core.settings import trainer_keys
 from fairl_steps.core.settings.base import Untracked
+from fairl_steps.core.settings.training import Stage
 
 # Each kind of result is at version 1 unless it is listed here. Raise the number when a fix changes its output: results
 # made under a lower one are then listed as outdated.
@@ -28,14 +31,24 @@ def tracked_keys(model: type[BaseModel]) -> list[str]:
     return [name for name, field in model.model_fields.items() if Untracked not in field.metadata]
 
 
-def tracked(value: Any) -> Any:
+def _first_defaults_of(model: type[BaseModel]) -> dict[str, Any]:
+    """Another package's class has those of the classes of fairl's that it extends."""
+    if model not in OUTSIDE:
+        return first_defaults().get(model.__name__, {})
+    own = [base for base in reversed(model.__mro__) if base.__module__.startswith("fairl_steps.")]
+    return {name: value for base in own for name, value in first_defaults().get(base.__name__, {}).items()}
+
+
+def tracked(value: object) -> Any:
     """Settings as they enter a fingerprint. A key at its first default is left out, so new keys retrain nothing."""
     if isinstance(value, BaseModel):
-        defaults = first_defaults().get(type(value).__name__, {})
-        values = {name: tracked(getattr(value, name)) for name in tracked_keys(type(value))}
-        if "trainer" in values:
+        defaults, given = _first_defaults_of(type(value)), dict(value)
+        values = {name: tracked(given[name]) for name in tracked_keys(type(value))}
+        if isinstance(value, Stage):
             passed = values["trainer"].items()
             values["trainer"] = {k: v for k, v in passed if not trainer_keys.matches(k, trainer_keys.UNTRACKED)}
+        if package := OUTSIDE.get(type(value)):
+            values["_package"] = [package.name, package.version]
         return {name: item for name, item in values.items() if name not in defaults or item != defaults[name]}
     if isinstance(value, dict):
         return {name: tracked(item) for name, item in value.items()}
@@ -44,23 +57,17 @@ def tracked(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def fingerprint(kind: str, version: int, ingredients: dict[str, Any]) -> str:
+def fingerprint(kind: str, version: int, ingredients: dict[str, object]) -> str:
     """An artifact's id. Empty ingredients are left out, so a later release can add one without changing any id."""
     present = {name: value for name, value in tracked(ingredients).items() if value not in (None, [], {})}
     return f"{kind}-{hash_value([version, present])[:16]}"
 
 
-def with_new_keys() -> dict[str, dict[str, Any]]:
-    """The table of first defaults, with every key that it lacks at today's default."""
-    from fairl_steps.cli.reference import FINGERPRINTED
-
+def with_new_keys(models: Iterable[type[BaseModel]]) -> dict[str, dict[str, Any]]:
+    """The table of first defaults, with every key of `models` that it lacks at today's default."""
     table = dict(first_defaults())
-    for model in FINGERPRINTED:
+    for model in models:
         fields = {name: model.model_fields[name] for name in tracked_keys(model)}
         today = {name: tracked(field.default) for name, field in fields.items() if not field.is_required()}
         table[model.__name__] = today | table.get(model.__name__, {})
     return table
-
-
-if __name__ == "__main__":
-    write_json(FIRST_DEFAULTS, with_new_keys())

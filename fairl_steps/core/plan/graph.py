@@ -1,10 +1,11 @@
 """A plan: the jobs that a config asks for, and the names that lead to them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fairl_steps.core.settings.config import Config
-from fairl_steps.core.specs import EndpointRef, ModelNote, ModelRef, Spec
+from fairl_steps.core.specs import EndpointRef, ModelNote, ModelRef, Node, Spec
 from fairl_steps.core.store.artifacts import Store
 
 
@@ -17,7 +18,7 @@ class Job:
     wanted: bool = True
     on_submit_host: bool = False
     outdated: bool = False
-    # Whether it follows a `best` that is still to be chosen. Its id and its spec then only hold its place.
+    # Whether it depends on a `best` that is still to be chosen. Its id and its spec are then placeholders.
     provisional: bool = False
     # The box that it is drawn in, which it shares with the other jobs of its sweep or task.
     group: str | None = None
@@ -32,6 +33,8 @@ class Plan:
     targets: dict[str, list[str]] = field(default_factory=dict)
     # Paths under the experiment's folder, with the ids that they lead to.
     links: dict[str, str] = field(default_factory=dict)
+    # The names of the jobs that would make the same result as an earlier job, with that one's name.
+    same_as: dict[str, str] = field(default_factory=dict)
     models: dict[str, ModelRef | EndpointRef] = field(default_factory=dict)
     notes: dict[str, ModelNote] = field(default_factory=dict)
 
@@ -57,3 +60,33 @@ class Plan:
             if artifact in needed:
                 needed |= pending.intersection(self.jobs[artifact].needs)
         return needed
+
+    def boxes(self) -> dict[str, Node]:
+        """The graph as it is drawn: without downloads and checks, and with one box for a whole sweep or task."""
+        nodes: dict[str, Node] = {}
+        for artifact, job in self.jobs.items():
+            if job.group:
+                node = nodes.setdefault(job.group, Node(ids=[], needs=[]))
+                node.ids.append(artifact)
+                needs = {self.jobs[parent].group for parent in job.spec.parents}
+                needs |= {self.job(model.name).group for model in job.spec.models() if model.name in self.config.best}
+                node.needs += sorted(filter(None, needs - {job.group, *node.needs}))
+        return nodes
+
+
+def direct_needs(needs: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """The transitive reduction of a graph: each node's needs, without those that its other needs imply.
+
+    Nodes have to come after those that they need; an edge to a later node is left out.
+    """
+    # Sets of nodes are the bits of an integer, which keeps thousands of jobs quick.
+    bit = {name: 1 << number for number, name in enumerate(needs)}
+    ancestors: dict[str, int] = {}
+    direct = {}
+    for name, own in needs.items():
+        earlier, implied = [need for need in dict.fromkeys(own) if need in ancestors], 0
+        for need in earlier:
+            implied |= ancestors[need]
+        direct[name] = [need for need in earlier if not implied & bit[need]]
+        ancestors[name] = implied | sum(bit[need] for need in direct[name])
+    return direct

@@ -1,20 +1,24 @@
-"""Adds jobs to a plan: fingerprints them, names them, and makes one of those that would give the same result."""
+"""What steps add their jobs through. It fingerprints and names each job, and makes equal jobs one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.plan.fingerprint import VERSIONS, fingerprint
 from fairl_steps.core.plan.graph import Job, Plan
+from fairl_steps.core.plan.sources import Sources, function_file
+from fairl_steps.core.registry import OUTSIDE
 from fairl_steps.core.settings.document import Document
-from fairl_steps.core.specs import EndpointRef, ModelRef, Spec
+from fairl_steps.core.settings.rewards import FunctionReward, ModelReward, Reward, ServerReward
+from fairl_steps.core.specs import DataRef, EndpointRef, ModelNote, ModelRef, Spec
+from fairl_steps.core.step import STEPS, Step
 
 S = TypeVar("S", bound=Spec)
 
 
-def identity(model: ModelRef | EndpointRef) -> Any:
+def identity(model: ModelRef | EndpointRef) -> object:
     """What stands for a model in a fingerprint."""
     if isinstance(model, EndpointRef):
         return [model.settings, model.settings.address]
@@ -23,55 +27,115 @@ def identity(model: ModelRef | EndpointRef) -> Any:
     return model.stage or [model.root.content, model.root.dtype, model.root.template]
 
 
-class Assembly:
-    def __init__(self, plan: Plan, document: Document, site: Path | None, forced: set[str]) -> None:
-        self.plan, self.config, self.document, self.site, self.forced = plan, plan.config, document, site, forced
+class Planner:
+    """`forced` holds the names that were given to `-R`, or `*` for all. `chosen` holds names under `best`."""
+
+    def __init__(self, plan: Plan, document: Document, sources: Sources, forced: set[str], chosen: set[str]) -> None:
+        self.plan, self.config, self.document = plan, plan.config, document
+        self.sources, self.forced, self.chosen = sources, forced, chosen
+        # The datasets so far, by their names under `data`.
+        self.data: dict[str, DataRef] = {}
+        # The job that downloads each Hub model, by the model's folder.
         self.downloads: dict[Path, str] = {}
-        # The jobs that are forced, and all that follow them.
+        # The names of the models that are plain weights only once they are merged.
+        self.adapters: set[str] = set()
+        # The ids of the jobs that are forced, and of all that follow them.
         self.rebuilt: set[str] = set()
+        # The ids of the choices that are still to be made, and that stand in for their winners meanwhile.
+        self.undecided: set[str] = set()
+        self.sweep_of = {variant: sweep for sweep, variants in document.sweeps.items() for variant in variants}
 
     @contextmanager
     def at(self, *key: str | int) -> Iterator[None]:
+        """Puts the file, line and key before the message of a user's mistake."""
         try:
             yield
         except UserError as error:
             raise UserError(f"{self.document.locate(*key)}: {error}") from None
 
-    def name(self, name: str, ids: list[str], *key: str) -> None:
+    def add_target(self, name: str, ids: list[str], *key: str) -> None:
         if self.plan.targets.setdefault(name, ids) != ids:
             fix = "Rename one of the things that make that name."
             raise UserError(f"{self.document.locate(*key)}: two jobs would be called '{name}'. {fix}")
 
+    def add_model(self, model: ModelRef, note: ModelNote, is_adapter: bool) -> None:
+        self.plan.models[model.name], self.plan.notes[model.name] = model, note
+        if is_adapter:
+            self.adapters.add(model.name)
+
     def add(
         self,
-        cls: type[S],
-        kind: str,
-        ingredients: dict[str, Any],
-        key: tuple[str, ...],
+        step: type[Step],
+        spec_class: type[S],
+        name: str,
+        *,
+        ingredients: dict[str, object],
+        kind: str | None = None,
+        key: tuple[str, ...] = (),
         group: str | None = None,
-        **values: Any,
+        **fields: object,
     ) -> S:
-        """Add a job, unless one with the same fingerprint is there: then its name is an alias for that one."""
-        plan, forced = self.plan, bool({values["name"], group, "*"} & self.forced)
-        version = newest = VERSIONS.get(kind, 1)
-        artifact = fingerprint(kind, version, ingredients)
-        if newest > 1 and not (self.config.rebuild_outdated or forced):
-            older = ((number, fingerprint(kind, number, ingredients)) for number in range(newest, 0, -1))
-            version, artifact = next((pair for pair in older if plan.store.manifest(pair[1])), (version, artifact))
-        values = {"store": plan.store.root, "scratch": plan.scratch, "site": self.site} | values
-        spec = cls(id=artifact, version=version, where=self.document.locate(*key), **values)
+        """Add a job. If one with the same fingerprint is there already, `name` becomes a second name for that one.
+
+        `ingredients` is all that decides the result, `kind` begins its id (default: the step's name), `key` is its
+        place in the config, `group` is the box that it is drawn in, and `fields` go into its spec.
+        """
+        plan, kind, forced = self.plan, kind or step.name, bool({name, group, "*"} & self.forced)
+        if package := OUTSIDE.get(step):
+            ingredients = ingredients | {"package": [package.name, package.version]}
+        version, artifact = self._version_and_id(kind, ingredients, forced)
+        defaults = {"store": plan.store.root, "scratch": plan.scratch, "follows_parents": not step.precious}
+        own = {"name": name, "step": step.name, "id": artifact, "version": version, "where": self.document.locate(*key)}
+        spec = spec_class.model_validate(defaults | fields | own)
 
         models = spec.models()
-        made = [artifact for model in models for artifact in (model.stage, model.merged) if artifact]
-        spec.parents = list(dict.fromkeys(spec.parents + made))
+        made_here = [parent for model in models for parent in (model.stage, model.merged) if parent]
+        spec.parents = list(dict.fromkeys(spec.parents + made_here))
         downloads = {self.downloads[model.root.folder] for model in models if model.root.folder in self.downloads}
-        parents = [plan.jobs[parent] for parent in spec.parents]
-        # Once it is chosen, a job's parent is the best stage itself, and no longer the choice.
-        undecided = any(plan.jobs[model.stage].spec.step == "choose" for model in models if model.stage)
-        job = Job(spec, spec.parents + sorted(downloads), kind not in ("fetch", "merge"), group=group)
-        job.outdated, job.provisional = version < newest, undecided or any(parent.provisional for parent in parents)
-        plan.jobs.setdefault(artifact, job)
+        job = Job(spec, spec.parents + sorted(downloads), step.wanted, step.on_submit_host, group=group)
+        job.outdated = version < VERSIONS.get(kind, 1)
+        awaits_choice = any(model.stage in self.undecided for model in models)
+        job.provisional = awaits_choice or any(plan.jobs[parent].provisional for parent in spec.parents)
+        if (first := plan.jobs.setdefault(artifact, job)).spec.name != name:
+            plan.same_as[name] = first.spec.name
         if forced or self.rebuilt.intersection(spec.parents):
             self.rebuilt.add(artifact)
-        self.name(spec.name, [artifact], *key)
+        self.add_target(name, [artifact], *key)
         return spec
+
+    def _version_and_id(self, kind: str, ingredients: dict[str, object], forced: bool) -> tuple[int, str]:
+        """The newest version, unless the store has the result of an older one and no rebuild was asked for."""
+        newest = VERSIONS.get(kind, 1)
+        if newest > 1 and not (self.config.rebuild_outdated or forced):
+            for version in range(newest, 0, -1):
+                if self.plan.store.manifest(artifact := fingerprint(kind, version, ingredients)):
+                    return version, artifact
+        return newest, fingerprint(kind, newest, ingredients)
+
+    def model(self, name: str) -> ModelRef | EndpointRef:
+        """The model that a name stands for. A pretrained one is looked up, and its download added, on first use."""
+        if name not in self.plan.models:
+            STEPS["fetch"].add_jobs(self, "models", name)
+        return self.plan.models[name]
+
+    def weights(self, name: str) -> ModelRef:
+        """As `model`, where the config's checks have ruled out an endpoint."""
+        model = self.model(name)
+        assert isinstance(model, ModelRef)
+        return model
+
+    def rewards(self, rewards: list[Reward], *key: str) -> tuple[list[object], dict[str, str]]:
+        """What stands in a fingerprint for each reward's names and paths, and the hashes of the rewards' files."""
+        identities: list[object] = []
+        files: dict[str, str] = {}
+        for number, reward in enumerate(rewards):
+            if not isinstance(reward, FunctionReward | ServerReward):
+                identities.append(identity(self.model(reward.model)) if isinstance(reward, ModelReward) else None)
+                continue
+            with self.at(*key, "rewards", number):
+                paths = [function_file(reward.function)] if isinstance(reward, FunctionReward) else []
+                hashes = {str(path): self.sources.hash(path) for path in [*paths, *map(Path, reward.depends)]}
+            files |= hashes
+            own = reward.address if isinstance(reward, ServerReward) else reward.function.rpartition(":")[2]
+            identities.append([own, *hashes.values()])
+        return identities, files

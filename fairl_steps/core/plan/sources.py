@@ -1,4 +1,4 @@
-"""Turns the paths and Hub ids of a config into content: file hashes and pinned commits."""
+"""Finds what the paths and Hub ids of a config point to: files with their hashes, and pinned commits."""
 
 import glob
 import importlib.machinery
@@ -6,15 +6,15 @@ import importlib.util
 import os
 import re
 import sys
-import time
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from fairl_steps.core.errors import UserError, suggest
-from fairl_steps.core.files import files_under, hash_file, hash_value, read_json_or, stamp, write_json
+from fairl_steps.core.files import files_under, hash_value, stamp
 from fairl_steps.core.plan.downloads import download, without_secrets
-from fairl_steps.core.progress import say
+from fairl_steps.core.plan.hashes import Hashes
+from fairl_steps.core.plan.pins import Pins, snapshot_folder
+from fairl_steps.core.settings.config import Config
 from fairl_steps.core.settings.formats import format_of
 from fairl_steps.core.settings.sources import Model
 from fairl_steps.core.specs import Pretrained, Source
@@ -30,51 +30,26 @@ def _missing(path: Path) -> str:
 
 
 class Sources:
-    """Looks at each path once. Between runs it remembers hashes by size and time, and the Hub commits it first saw."""
+    """Looks at each path of a config once."""
 
-    def __init__(self, results: Path) -> None:
-        self.results = results
-        self.pins: dict[str, str] = read_json_or(results / "pins.json", {})
-        self.hashes: dict[str, list] = read_json_or(results / ".hashes.json", {})
-        self.saved = (dict(self.pins), dict(self.hashes))
+    def __init__(self, results: Path, pins_file: Path) -> None:
+        self.results, self.pins, self.hashes = results, Pins(pins_file, results), Hashes(results / ".hashes.json")
         self.hash, self.data = cache(self._hash), cache(self._data)
         self.models: dict[str, Pretrained] = {}
 
+    @classmethod
+    def of(cls, config: Config) -> "Sources":
+        return cls(Path(config.results).expanduser(), Path(config.pins).expanduser())
+
     def save(self) -> None:
-        for name, now, before in zip(("pins.json", ".hashes.json"), (self.pins, self.hashes), self.saved, strict=True):
-            if now != before:
-                write_json(self.results / name, now)
+        """Write down the new pins and hashes. Commands that only look do not."""
+        self.pins.save()
+        self.hashes.save()
 
     def _hash(self, path: Path) -> str:
         if not path.is_file():
             raise UserError(_missing(path))
-        status, name = path.stat(), str(path.absolute())
-        marks = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        if self.hashes.get(name, [None])[0] == marks:
-            return str(self.hashes[name][1])
-        try:
-            content = hash_file(path)
-        except OSError as error:
-            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-        # A file that is this new could change again without its time changing.
-        if time.time() - status.st_ctime > 2:
-            self.hashes[name] = [marks, content]
-        return content
-
-    def pin(self, kind: str, repository: str, revision: str | None) -> str:
-        if revision and re.fullmatch("[0-9a-f]{40}", revision):
-            return revision
-        name = f"{kind}:{repository}@{revision or 'main'}"
-        if name not in self.pins:
-            self.pins[name] = _hub_commit(kind, repository, revision or "main")
-        return self.pins[name]
-
-    def refresh_pins(self) -> None:
-        for name in self.pins:
-            kind, _, rest = name.partition(":")
-            repository, _, revision = rest.partition("@")
-            self.pins[name] = _hub_commit(kind, repository, revision)
-        self.save()
+        return self.hashes.of(path)
 
     def folder(self, location: str) -> dict[str, str]:
         if not Path(location).is_dir():
@@ -100,8 +75,8 @@ class Sources:
             content = hash_value({path.name: self.hash(path) for path in files})
             stamps = {path.name: stamp(path) for path in files}
         elif HUB_ID.fullmatch(model.path):
-            content = revision = self.pin("model", model.path, model.revision)
-            folder = hub_cache("model", model.path) / "snapshots" / revision
+            content = revision = self.pins.commit("model", model.path, model.revision)
+            folder = snapshot_folder(model.path, revision)
         else:
             raise UserError(_missing(folder))
         return Pretrained(
@@ -133,7 +108,7 @@ class Sources:
         elif glob.has_magic(location):
             files = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(name)]
         elif HUB_ID.fullmatch(location) and not format_of(path):
-            return Source(kind="hub", path=location, revision=self.pin("dataset", location, revision))
+            return Source(kind="hub", path=location, revision=self.pins.commit("dataset", location, revision))
         else:
             raise UserError(_missing(path))
         if not files:
@@ -158,29 +133,6 @@ def _of_split(files: list[Path], folder: Path, split: str | None) -> list[Path]:
     if not split and (unnamed := [file for file in files if not splits[file]]):
         raise UserError(f"'{folder}' holds splits, but {unnamed[0].name} belongs to none. Set `split`, or use a glob.")
     return [file for file in files if (split or "train") in splits[file]]
-
-
-def hub_cache(kind: str, repository: str) -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE) / f"{kind}s--{repository.replace('/', '--')}"
-
-
-def _hub_commit(kind: str, repository: str, revision: str) -> str:
-    from huggingface_hub import HfApi
-
-    try:
-        return str(HfApi().repo_info(repository, revision=revision, repo_type=kind, timeout=20).sha)
-    except Exception as error:  # The Hub's client raises its HTTP library's errors as well as its own.
-        with suppress(OSError):
-            commit = (hub_cache(kind, repository) / "refs" / revision).read_text().strip()
-            say(f"the Hub did not answer for {repository}; pinning the commit in the local cache, {commit[:12]}")
-            return commit
-        raise UserError(
-            f"'{repository}' is not a path under {Path.cwd()}, and the Hub gave no {kind} of that name at revision "
-            f"'{revision}' ({type(error).__name__}). Check the name and the network; "
-            "if it is private, run `hf auth login`."
-        ) from None
 
 
 def _chat_template(name: str) -> str:

@@ -1,19 +1,26 @@
 """What state each job is in and, for one that is out of date, what has changed."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from fairl_steps.core.errors import brief
+from pydantic import ValidationError
+
+from fairl_steps.core.errors import Outage, brief
 from fairl_steps.core.files import read_json_or
+from fairl_steps.core.log_reader import LogReader
 from fairl_steps.core.plan.fingerprint import tracked
 from fairl_steps.core.plan.graph import Job, Plan
 from fairl_steps.core.plan.pending import schedule
-from fairl_steps.core.progress import MARK, duration, quiet
-from fairl_steps.core.specs import SPECS, ModelRef, Spec
+from fairl_steps.core.progress import duration, quiet, warn
+from fairl_steps.core.runtime.supervisor import outside_packages
+from fairl_steps.core.specs import ModelRef, Spec
 from fairl_steps.core.store.artifacts import Manifest, Store
 from fairl_steps.core.store.locks import is_held
 from fairl_steps.core.store.records import is_live, last_made
 
+# From the most urgent to the least.
+State = Literal["failed", "running", "out of date", "waiting", "to do", "done", "not needed"]
 # These enter a fingerprint only under some settings.
 SOMETIMES = ("micro_batch_size", "eval_steps", "critic")
 
@@ -33,8 +40,20 @@ def _differences(key: str, old: Any, new: Any, old_decisive: Any, new_decisive: 
         yield f"{key.lstrip('.')} was {brief(old, 40)} and is {brief(new, 40)}"
 
 
-def _files(spec: Spec) -> dict[str, str]:
-    return spec.files | (spec.source.files if hasattr(spec, "source") else {})
+@dataclass(frozen=True)
+class JobStatus:
+    job: str
+    state: State
+    note: str
+
+
+def _file_changes(old: Spec, new: Spec) -> Iterator[str]:
+    before, now = (
+        {path: content for files in spec.input_files() for path, content in files.items()} for spec in (old, new)
+    )
+    for path in (path for path in now if now[path] not in before.values()):
+        yield f"{path} has changed" if path in before else f"{path} is new"
+    yield from (f"{path} is gone" for path in before if path not in now and before[path] not in now.values())
 
 
 def _model_changes(old: ModelRef, new: ModelRef) -> Iterator[str]:
@@ -47,66 +66,64 @@ def _model_changes(old: ModelRef, new: ModelRef) -> Iterator[str]:
         yield f"the model's dtype was {old.root.dtype} and is {new.root.dtype}"
 
 
-def changes(plan: Plan, new: Any, manifest: Manifest) -> list[str]:
+def changes(plan: Plan, new: Spec, manifest: Manifest) -> list[str]:
     """Why a job's result would not be the one that `manifest` describes."""
     if manifest["step"] != new.step:
         return ["its name stood for another kind of job"]
-    old: Any = SPECS[new.step].model_validate(manifest["spec"] | {"store": new.store, "scratch": new.scratch})
-    found: list[str] = []
+    versions = {name: (manifest["packages"].get(name), now) for name, now in outside_packages(new).items()}
+    found = [f"{name} was {then} and is {now}" for name, (then, now) in versions.items() if then and then != now]
+    try:
+        old = type(new).model_validate(manifest["spec"] | {"store": new.store, "scratch": new.scratch})
+    except ValidationError:  # Another package made it, and has since changed its keys or been removed.
+        return found or ["its settings have changed"]
+    before, after = old.model_dump(mode="json"), new.model_dump(mode="json")
     for name in ("settings", "rewards"):
-        sides = [getattr(spec, name, None) for spec in (old, new)]
-        found += _differences(
-            "", *(spec.model_dump(mode="json").get(name) for spec in (old, new)), *map(tracked, sides)
-        )
-    before, now = _files(old), _files(new)
-    for path in (path for path in now if now[path] not in before.values()):
-        found.append(f"{path} has changed" if path in before else f"{path} is new")
-    found += [f"{path} is gone" for path in before if path not in now and before[path] not in now.values()]
-    if hasattr(new, "source") and old.source.revision != new.source.revision:
-        found.append(f"{new.source.path} is pinned to another commit")
-    for pair in zip(old.models(), new.models(), strict=False):
-        found += _model_changes(*pair) if pair[1].stage is None else []
-    if getattr(old, "seed", None) != getattr(new, "seed", None):
-        found.append(f"seed was {old.seed} and is {new.seed}")
+        found += _differences("", before.get(name), after.get(name), *(tracked(dict(s).get(name)) for s in (old, new)))
+    found += _file_changes(old, new)
+    if "source" in after and before["source"]["revision"] != after["source"]["revision"]:
+        found.append(f"{after['source']['path']} is pinned to another commit")
+    for old_model, new_model in zip(old.models(), new.models(), strict=False):
+        if new_model.stage is None:
+            found += _model_changes(old_model, new_model)
+    if before.get("seed") != after.get("seed"):
+        found.append(f"seed was {before['seed']} and is {after['seed']}")
     parents = [plan.jobs[parent] for parent in new.parents if parent not in old.parents]
     # A merge only passes its stage's change on.
     if names := [job.spec.name for job in parents if job.spec.step != "merge"]:
-        found.append(f"{', '.join(names[:3])}{' and others' * (len(names) > 3)} changed")
+        found.append(f"{', '.join(names[:3])} and others changed" if len(names) > 3 else f"{', '.join(names)} changed")
     if old.version != new.version:
         found.append("a fix to fairl changes it")
-    if not found and hasattr(new, "settings"):
-        sides = [spec.settings.model_dump(mode="json", include=set(SOMETIMES)) for spec in (old, new)]
+    if not found and "settings" in after:
+        sides = [{name: side["settings"].get(name) for name in SOMETIMES} for side in (before, after)]
         found += _differences("", *sides, *sides)
     return found or ["a parent has been rebuilt" if old.id == new.id else "what it is made from has changed"]
 
 
-def _last_line(plan: Plan, job: Job) -> str:
+def _is_live(plan: Plan) -> bool:
     try:
-        with plan.log(job).open("rb") as log:
-            log.seek(max(0, log.seek(0, 2) - 20_000))
-            lines = log.read().decode(errors="replace").splitlines()
-    except FileNotFoundError:
-        return ""
-    return next((line.partition("] ")[2] for line in reversed(lines) if line.startswith(MARK)), "")
+        return is_live(plan.folder)
+    except Outage as error:
+        warn(str(error))
+        return False
 
 
-def states(plan: Plan) -> dict[str, tuple[str, str]]:
-    """By id: done, running, failed, out of date, waiting, to do or not needed; and a note."""
+def states(plan: Plan) -> dict[str, JobStatus]:
+    """By the jobs' ids."""
     with quiet():
         pending = schedule(plan, set())
-    needed, made, live = plan.needed(pending), last_made(plan), is_live(plan.folder)
+    needed, made, live = plan.needed(pending), last_made(plan), _is_live(plan)
 
-    def state(job: Job) -> tuple[str, str]:
+    def state(job: Job) -> tuple[State, str]:
         spec, store = job.spec, Store(job.spec.store)
         if is_held(store.lock_file(spec.id)):
-            return "running", _last_line(plan, job)
+            return "running", "".join(LogReader(plan.log(job), last_bytes=20_000).new_messages()[-1:])
         if spec.id not in pending:
             note = "; a fix to fairl would change it" if job.outdated else ""
             return "done", duration((store.manifest(spec.id) or {}).get("duration", 0)) + note
         if spec.id not in needed:
             return "not needed", ""
         progress = read_json_or(spec.progress_file, None)
-        saved = f"goes on from step {progress['step']}" if isinstance(progress, dict) else ""
+        saved = f"resumes from step {progress['step']}" if isinstance(progress, dict) else ""
         failure = read_json_or(spec.failure_file, None)
         if failure and failure["cause"] not in ("interrupted", "time"):
             return "failed", "; ".join(filter(None, [failure["message"].splitlines()[0], saved]))
@@ -115,4 +132,4 @@ def states(plan: Plan) -> dict[str, tuple[str, str]]:
             return "waiting" if live else "out of date", "; ".join(filter(None, [*reasons, saved]))
         return "waiting" if live else "to do", saved
 
-    return {artifact: state(job) for artifact, job in plan.jobs.items()}
+    return {artifact: JobStatus(job.spec.name, *state(job)) for artifact, job in plan.jobs.items()}

@@ -1,4 +1,7 @@
-"""The command line of every step: `python -m fairl_steps.<step> <job spec>`."""
+"""The command line of every step: `python -m fairl_steps.<step> <job spec>`.
+
+Another package's step has no such module, and runs as `python -m fairl_steps.core.runtime <job spec>`.
+"""
 
 import argparse
 import json
@@ -12,13 +15,14 @@ from fairl_steps.core.files import write_json
 from fairl_steps.core.runtime.launch import run_workers
 from fairl_steps.core.runtime.supervisor import supervise
 from fairl_steps.core.runtime.worker import diagnose, work
-from fairl_steps.core.specs import SPECS, Spec
+from fairl_steps.core.specs import Spec
+from fairl_steps.core.step import step_called
 
 
 def read_spec(path: Path) -> Spec:
     try:
         values = json.loads(path.read_text(encoding="utf-8"))
-        return SPECS[values["step"]].model_validate(values)
+        return step_called(values["step"]).spec.model_validate(values)
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{path} is not a job spec. A run writes them to results/<name>/specs.") from None
 
@@ -43,6 +47,8 @@ def main() -> None:
         return
     try:
         supervise(spec, partial(run_workers, spec, arguments.spec))
+    except KeyboardInterrupt:
+        sys.exit(130)
     except (Failure, OSError) as error:
         cause, message = diagnose(error, spec)
         if arguments.receipt:

@@ -11,10 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from fairl_steps.core.errors import Cause
-from fairl_steps.core.runtime.layout import Layout, claim_gpus, fit, on_cluster
+from fairl_steps.core.runtime.gpus import claim_gpus
+from fairl_steps.core.runtime.layout import Layout, fit, on_cluster
 from fairl_steps.core.settings.load import load_site
 from fairl_steps.core.settings.resources import Site
 from fairl_steps.core.specs import Spec
+from fairl_steps.core.step import STEPS
 from fairl_steps.core.store.locks import die_with_parent
 
 WORKER_ENVIRONMENT = {
@@ -29,6 +31,7 @@ WORKER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     "THP_MEM_ALLOC_ENABLE": "1",
 }
+# How long the other ranks have to end once one has failed.
 PATIENCE = 20
 
 
@@ -40,7 +43,7 @@ def free_port() -> int:
 
 def command(spec: Spec, spec_file: Path, layout: Layout, site: Site) -> list[str]:
     python = site.python or sys.executable
-    words = ["-m", f"fairl_steps.{spec.step}", str(spec_file), "--worker"]
+    words = ["-m", STEPS[spec.step].module(), str(spec_file), "--worker"]
     if layout.distributed:
         host = socket.gethostname() if layout.nodes > 1 else "127.0.0.1"
         words = ["-m", "fairl_steps.core.runtime.node", host, str(free_port()), *words]
@@ -81,12 +84,14 @@ def _wait(child: "subprocess.Popen[bytes]", spec: Spec) -> int:
             a_rank_failed = any(spec.work.glob("failure-*.json"))
 
 
-def run_workers(spec: Spec, spec_file: Path) -> Cause | None:
+def run_workers(spec: Spec, spec_file: Path, threads: int | None = None) -> Cause | None:
     """Run the workers to their end. Returns None if they succeeded, else the cause as it looks from outside."""
     layout, site = fit(spec), load_site(spec.site) if on_cluster(spec) else Site()
     environment = WORKER_ENVIRONMENT | dict(os.environ) | site.env | {"FAIRL_LAYOUT": layout.model_dump_json()}
     # DeepSpeed compiles its CPU optimizer with the ninja that is installed beside Python.
     environment["PATH"] = os.pathsep.join([environment.get("PATH", ""), str(Path(sys.executable).parent)])
+    if threads:
+        environment["OMP_NUM_THREADS"] = str(threads)
     if layout.processes > 1:
         cores = int(environment.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
         environment["OMP_NUM_THREADS"] = str(max(1, cores // layout.processes))

@@ -1,18 +1,14 @@
 """Fits a job's `resources` to the machine that it finds itself on."""
 
 import os
-import subprocess
-import tempfile
 import time
-from contextlib import ExitStack
-from pathlib import Path
 
 from pydantic import BaseModel
 
-from fairl_steps.core.progress import say, warn
+from fairl_steps.core.progress import warn
+from fairl_steps.core.runtime.gpus import output_of, visible_gpus
 from fairl_steps.core.settings.resources import Strategy, minutes
 from fairl_steps.core.specs import Spec
-from fairl_steps.core.store.locks import try_lock
 
 
 class Layout(BaseModel):
@@ -52,26 +48,12 @@ def wanted_gpus(spec: Spec) -> int:
     return int(spec.wants_gpu) if spec.resources.gpus is None else spec.resources.gpus
 
 
-def visible_gpus() -> list[str]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        listed = ",".join(_output("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader").split())
-    return [gpu for gpu in listed.split(",") if gpu not in ("", "-1", "NoDevFiles")]
-
-
-def _output(*command: str) -> str:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
-
-
 def _deadline(spec: Spec) -> float | None:
     if "FAIRL_DEADLINE" in os.environ:
         return float(os.environ["FAIRL_DEADLINE"])
     if not on_cluster(spec):
         return None
-    left = _output("squeue", "--noheader", "--jobs", os.environ["SLURM_JOB_ID"], "--format=%L").strip()
+    left = output_of("squeue", "--noheader", "--jobs", os.environ["SLURM_JOB_ID"], "--format=%L").strip()
     if not left[:1].isdigit():
         return None
     *hours, whole_minutes, seconds = left.split(":")
@@ -102,26 +84,3 @@ def fit(spec: Spec) -> Layout:
     else:
         warn(f"{layout.world_size} process(es) cannot be split for tensor or context parallelism, so it is not used.")
     return layout
-
-
-def claim_gpus(count: int, held: ExitStack) -> list[str]:
-    """Wait until `count` of this machine's GPUs are free of other fairl jobs, and hold them until `held` closes."""
-    # Not TMPDIR: every user and run on the machine must meet in one folder.
-    folder = Path(os.environ.get("FAIRL_GPU_LOCKS") or ("/tmp" if Path("/tmp").is_dir() else tempfile.gettempdir()))
-    gpus, announced = visible_gpus(), False
-    listing = _output("nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader")
-    uuids = dict(line.split(", ") for line in listing.splitlines())
-    while True:
-        with ExitStack() as attempt:
-            claimed: list[str] = []
-            for gpu in gpus:
-                if len(claimed) < count and (file := try_lock(folder / f"fairl-gpu-{uuids.get(gpu, gpu)}.lock")):
-                    attempt.enter_context(file)
-                    claimed.append(gpu)
-            if len(claimed) == count:
-                held.enter_context(attempt.pop_all())
-                return claimed
-        if not announced:
-            say(f"waiting for {count} free GPU(s)")
-            announced = True
-        time.sleep(0.5)

@@ -3,7 +3,8 @@
 import os
 import sys
 
-from fairl_steps.core.runtime.layout import Layout, visible_gpus
+from fairl_steps.core.runtime.gpus import visible_gpus
+from fairl_steps.core.runtime.layout import Layout
 
 
 def main() -> None:

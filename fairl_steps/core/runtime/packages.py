@@ -21,21 +21,12 @@ def lacking(setting: str, module: str) -> str | None:
     """What to tell the user, if a module that a setting needs is not installed."""
     if find_spec(module):
         return None
-    words = " ".join(f"'{word}'" for word in REQUIREMENTS[module].split())
+    words = " ".join(f"'{word}'" for word in REQUIREMENTS.get(module, module).split())
     linux_only = module in ("deepspeed", "vllm") and sys.platform != "linux"
     return f"{setting} needs {module}. " + ("It runs on Linux only." if linux_only else f"Run `pip install {words}`.")
 
 
 def missing_packages(spec: Spec) -> list[str]:
     """For each one that a job needs and that is not installed, what to do about it."""
-    settings = getattr(spec, "settings", None)
-    needs = [
-        (getattr(settings, "quantize", None), "`quantize`", "bitsandbytes"),
-        (spec.resources.zero_stage, f"`strategy: {spec.resources.strategy}`", "deepspeed"),
-        (getattr(settings, "backend", None) == "vllm", "`backend: vllm`", "vllm"),
-        (getattr(settings, "task", None) == "lm_eval", "`task: lm_eval`", "lm_eval"),
-        (getattr(spec, "tensorboard", None), "`tensorboard`", "tensorboard"),
-        (getattr(spec, "wandb", None), "`wandb`", "wandb"),
-    ]
-    found = (lacking(setting, module) for needed, setting, module in needs if needed)
+    found = (lacking(setting, module) for module, setting in spec.optional_packages().items())
     return [f"{spec.where}: {line}" for line in found if line]

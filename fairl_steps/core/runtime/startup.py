@@ -1,48 +1,42 @@
 """Shortens a worker's start, most of which goes to importing libraries."""
 
 import gc
-import importlib
 import pkgutil
 import sys
 
-from fairl_steps.core.specs import MergeSpec, Spec, TaskSpec, TrainSpec
+from fairl_steps.core.registry import packages_behind
+from fairl_steps.core.settings.tasks import Evaluation
+from fairl_steps.core.settings.training import Stage
+from fairl_steps.core.specs import ModelRef, Spec
+from fairl_steps.core.step import STEPS
 
-# Transformers imports these whenever they are installed, for vision losses and assisted generation.
-NEVER_NEEDED = ("scipy", "sklearn", "torchvision", "torchaudio")
+# Transformers, TRL and PEFT import these whenever they are installed, whether or not a job uses them.
+SLOW_IMPORTS = ["scipy", "sklearn", "torchvision", "torchaudio", "vllm", "bitsandbytes", "deepspeed"]
 
 
-def _unneeded(spec: Spec) -> list[str]:
-    """The packages that this job cannot come to need, which it can pretend are not installed."""
-    if "transformers" in sys.modules or not isinstance(spec, TrainSpec | TaskSpec | MergeSpec):
+def _is_ordinary(model: ModelRef) -> bool:
+    published_quantized = b"quantization_config" in (model.root.folder / "config.json").read_bytes()
+    return not (model.root.trust_remote_code or model.quantized or published_quantized)
+
+
+def unneeded_packages(spec: Spec) -> list[str]:
+    """The packages that a job can pretend are not installed: none, if it runs any code whose needs are unknown."""
+    if not spec.has_known_imports() or packages_behind(spec) or spec.optional_packages().keys() - {"deepspeed"}:
         return []
-    settings = getattr(spec, "settings", None)
-    own_code = any(reward.kind == "function" for reward in getattr(settings, "rewards", []))
-    tracked = isinstance(spec, TrainSpec) and (spec.wandb or spec.tensorboard)
-    if (
-        own_code
-        or tracked
-        or getattr(settings, "backend", None) == "vllm"
-        or not getattr(settings, "is_accuracy", True)
-    ):
+    if not all(map(_is_ordinary, spec.models())):
         return []
-    models = [spec.trained, *spec.helpers.values()] if isinstance(spec, TrainSpec) else spec.models()
-    if any(model.root.trust_remote_code for model in models):
-        return []
-    optimizer = str(spec.settings.trainer.get("optim", "")) if isinstance(spec, TrainSpec) else ""
-    published = any(b"quantization_config" in (model.root.folder / "config.json").read_bytes() for model in models)
-    if optimizer or published or any(model.quantized for model in models):
-        return ["vllm"]
-    return [*NEVER_NEEDED, "vllm", "bitsandbytes", *["deepspeed"] * (not spec.resources.zero_stage)]
+    return [name for name in SLOW_IMPORTS if name not in spec.optional_packages()]
 
 
 def import_step(spec: Spec) -> None:
     """For a process that will run this job and no other."""
-    for name in _unneeded(spec):
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    if "transformers" not in sys.modules:
+        for name in unneeded_packages(spec):
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     # These imports make millions of objects that live for good, among which there is no garbage to look for.
     gc.disable()
-    importlib.import_module(f"fairl_steps.{spec.step}.step")
-    if implementation := getattr(getattr(spec, "settings", None), "implementation", None):
-        pkgutil.resolve_name(implementation)
+    pkgutil.resolve_name(STEPS[spec.step].implementation)
+    if spec.models() and isinstance(settings := dict(spec).get("settings"), Stage | Evaluation):
+        pkgutil.resolve_name(settings.implementation)
     gc.freeze()
     gc.enable()

@@ -14,20 +14,28 @@ from fairl_steps import __version__
 from fairl_steps.core.errors import Cause, Failure
 from fairl_steps.core.files import read_json, read_json_or, write_json
 from fairl_steps.core.progress import duration, say
+from fairl_steps.core.registry import OUTSIDE, packages_behind
+from fairl_steps.core.runtime.layout import on_cluster
 from fairl_steps.core.runtime.worker import perform
 from fairl_steps.core.specs import Spec
+from fairl_steps.core.step import STEPS
 from fairl_steps.core.store.artifacts import FORMAT, MANIFEST, Manifest, Store, describe_outputs, read_manifest
 from fairl_steps.core.store.locks import lock
 
 PACKAGES = ["torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers", "snakemake"]
 PACKAGES += ["deepspeed", "bitsandbytes", "vllm", "math-verify", "lm-eval"]
-LEADS_TO_NO_MODEL = ("evaluate", "overlap", "choose", "report", "gate")
 SEEN_FROM_OUTSIDE: dict[Cause, str] = {
     "memory": "The job was killed for using too much memory. Raise `resources.memory`.",
     "time": "The job reached its time limit.",
     "interrupted": "The job was stopped from outside. It goes on from its saved work when it is run again.",
-    "killed": "The job's process died without a word: it was killed, or could not start.",
+    "killed": "The job's process ended without an error message: it was killed, or could not start.",
 }
+
+
+def outside_packages(spec: Spec) -> dict[str, str]:
+    """The versions of the packages that have added the job's step, method, rewards or task to fairl."""
+    found = packages_behind(spec) | ({OUTSIDE[STEPS[spec.step]]} if STEPS[spec.step] in OUTSIDE else set())
+    return dict(sorted((package.name, package.version) for package in found))
 
 
 def packages() -> dict[str, str]:
@@ -51,6 +59,8 @@ def supervise(spec: Spec, run_workers: Callable[[], Cause | None]) -> None:
         if reusable(spec, store):
             say(f"reusing {spec.id}")
             return
+        if on_cluster(spec):
+            say(f"started on {platform.node()} as Slurm job {os.environ['SLURM_JOB_ID']}")
         lock(store.lock_file(f"{spec.id}.workers"), "waiting for the workers of an earlier attempt to end").close()
         made_from = {parent: store.open(parent)[1] for parent in spec.parents}
         parents = {parent: manifest["output_hash"] for parent, manifest in made_from.items()}
@@ -60,7 +70,7 @@ def supervise(spec: Spec, run_workers: Callable[[], Cause | None]) -> None:
             seconds = _build(spec, run_workers)
             write_json(spec.output / MANIFEST, _manifest(spec, made_from, seconds))
             say(f"done in {duration(seconds)}")
-        store.publish(spec.id, spec.output)
+        store.publish(spec.id, spec.output, keep_replaced=STEPS[spec.step].precious)
         shutil.rmtree(spec.work, ignore_errors=True)
 
 
@@ -132,11 +142,11 @@ def _manifest(spec: Spec, parents: dict[str, Manifest], seconds: float) -> Manif
         **described,
         "parents": {parent: manifest["output_hash"] for parent, manifest in parents.items()},
         **read_json(spec.work / "details.json"),
-        "packages": packages(),
+        "packages": packages() | outside_packages(spec),
         "duration": round(seconds, 1),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "finished": time.time(),
         **describe_outputs(spec.output),
         "spec": whole,
-        "ancestors": {} if spec.step in LEADS_TO_NO_MODEL else _ancestors(parents),
+        "ancestors": _ancestors(parents) if STEPS[spec.step].leads_to_models else {},
     }

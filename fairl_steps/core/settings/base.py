@@ -1,10 +1,13 @@
 """The base class of all settings, and the helpers that declare their keys."""
 
+import operator
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar
+from dataclasses import dataclass
+from functools import reduce
+from typing import Annotated, Any, ClassVar, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetCoreSchemaHandler, model_validator
+from pydantic_core import CoreSchema, PydanticCustomError
 
 from fairl_steps.core.errors import suggest
 
@@ -26,13 +29,32 @@ def key(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
 
 
-def shorthand(expand: Callable[[Any], Any], *types: type) -> BeforeValidator:
+def shorthand(expand: Callable[[Any], object], *types: type) -> BeforeValidator:
     """Let a value of one of `types` stand for the longer form that `expand` makes of it."""
     return BeforeValidator(lambda value: expand(value) if isinstance(value, types) else value)
 
 
 as_list = shorthand(lambda value: [value], str, dict)
 Names = Annotated[list[str], as_list]
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Annotates a field whose type `make` gives on first use, by when every method, reward and task is registered."""
+
+    make: Callable[[], object]
+
+    def __get_pydantic_core_schema__(self, _: object, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return handler.generate_schema(self.make())
+
+
+def union(*types: object) -> Any:
+    return reduce(operator.or_, types)
+
+
+def tag(model: type[BaseModel], name: str) -> str:
+    """The value of a key that has only one, such as a stage's `method`."""
+    return str(get_args(model.model_fields[name].annotation)[0])
 
 
 class Settings(BaseModel):
@@ -45,7 +67,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
+    def _known_keys(cls, data: object) -> object:
         if isinstance(data, dict):
             fields = {field.alias or name: field for name, field in cls.model_fields.items()}
             for name, value in data.items():
@@ -59,7 +81,11 @@ class Settings(BaseModel):
 
     def changed(self, name: str) -> bool:
         """Whether a key differs from its default."""
-        return bool(getattr(self, name) != type(self).model_fields[name].default)
+        return bool(vars(self)[name] != type(self).model_fields[name].default)
+
+    def with_keys(self, **changes: object) -> Self:
+        """A copy with other values for some keys, which are validated."""
+        return self.model_validate(self.model_dump(exclude_unset=True) | changes)
 
     def refuse(self, names: list[str], unless: bool, reason: str) -> None:
         """Refuse keys that would have no effect, so that none is silently ignored."""

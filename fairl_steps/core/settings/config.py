@@ -1,22 +1,21 @@
 """The whole config."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from graphlib import TopologicalSorter
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from pydantic import model_validator
 
 from fairl_steps.core.settings.base import Names, Settings, key, problem
 from fairl_steps.core.settings.consistency import check_consistency
 from fairl_steps.core.settings.experiments import BestOrName, WandbOrProject
-from fairl_steps.core.settings.methods import AnyStage
 from fairl_steps.core.settings.resources import CpuResources, Resources
 from fairl_steps.core.settings.rewards import reward_models
 from fairl_steps.core.settings.services import Endpoint
 from fairl_steps.core.settings.sources import AnyModel, DataOrPath, Model, ModelOrPath
 from fairl_steps.core.settings.tasks import AnyEvaluation, Inference, Task
-from fairl_steps.core.settings.training import Stage
+from fairl_steps.core.settings.training import AnyStage, Stage
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 RESERVED = ("base", "all", "preflight", "policy", "none", "report", "gates")
@@ -30,8 +29,9 @@ class Config(Settings):
 
     name: str = key("experiment", "The experiment's folder under `results`. Default: the config file's stem.")
     results: str = key("results", "Where everything is written.")
-    store: str | None = key(None, "Where artifacts are kept. Default: `<results>/store`.")
+    store: str | None = key(None, "Where finished results are kept. Default: `<results>/store`.")
     scratch: str | None = key(None, "Where work in progress is kept; every node must see it. Default: in the store.")
+    pins: str = key("fairl.pins.json", "The file that records which Hub commits are in use. Commit it.")
     seed: int = key(0, "Seeds splits, training and sampling.", ge=0, lt=2**32)
     model: ModelOrPath | None = key(None, "The model called `base`. See [model](#model).")
     models: dict[str, AnyModel] = key({}, "Further models and [endpoints](#endpoints) by name, usable as `base` is.")
@@ -54,6 +54,19 @@ class Config(Settings):
     def exported(self) -> list[str]:
         return [*self.stages, *self.best] if self.export is None else self.export
 
+    def section(self, name: str) -> Mapping[str, Settings]:
+        """The entries under a top-level key such as `stages`, which may be that of another package's step."""
+        entries: Mapping[str, Settings] = dict(self)[name]
+        return entries
+
+    def outside_sections(self) -> list[str]:
+        return [name for name in type(self).model_fields if name not in Config.model_fields]
+
+    def tasks(self) -> dict[tuple[str, str], Task]:
+        """Every inference job and evaluation, by its section and name."""
+        inference: dict[tuple[str, str], Task] = {("inference", name): job for name, job in self.inference.items()}
+        return inference | {("evaluation", name): task for name, task in self.evaluation.items()}
+
     def stages_of(self, model: str) -> list[Stage]:
         """The stages that a name can stand for: none, if it is a pretrained model's."""
         names = self.best[model].of if model in self.best else [model]
@@ -61,7 +74,7 @@ class Config(Settings):
 
     def models_of(self, task: Task) -> list[str]:
         trained = (name for name, stage in self.stages.items() if stage.makes == "language")
-        return task.models or [*["base"] * bool(self.model), *trained]
+        return task.models or (["base", *trained] if self.model else list(trained))
 
     def ancestry(self, models: Iterable[str]) -> list[Stage]:
         """The stages among `models`, and all that they descend from."""
@@ -88,10 +101,9 @@ class Config(Settings):
                 ("data", n) for n in stage.datasets()
             ]
         graph |= {("best", name): models(best.of) for name, best in self.best.items()}
-        for section in ("inference", "evaluation"):
-            for name, task in getattr(self, section).items():
-                rows = [("data", task.data)] if getattr(task, "data", None) else []
-                graph[section, name] = models(self.models_of(task) + task.auxiliary_models()) + rows
+        for (section, name), task in self.tasks().items():
+            rows = [("data", task.dataset)] if task.dataset else []
+            graph[section, name] = models(self.models_of(task) + task.auxiliary_models()) + rows
         TopologicalSorter(graph).prepare()  # Raises if there is a loop.
         # As far as possible in the order in which they are written, which tables then follow.
         placed: dict[tuple[str, str], None] = {}
@@ -101,23 +113,23 @@ class Config(Settings):
                 waiting += reversed(needs)
             else:
                 placed[waiting.pop()] = None
-        return list(placed)
+        return [*placed, *((section, name) for section in self.outside_sections() for name in self.section(section))]
 
     @model_validator(mode="before")
     @classmethod
-    def _empty_sections(cls, data: Any) -> Any:
+    def _empty_sections(cls, data: object) -> object:
         return {k: v for k, v in data.items() if v is not None or k not in NAMED} if isinstance(data, dict) else data
 
     @model_validator(mode="after")
     def _names(self) -> Self:
         if self.name in ("", "store") or "/" in self.name or self.name.startswith("."):
             raise problem(f"'{self.name}' cannot name a folder beside the store. Choose another name.", "name")
-        for path in ("name", "results"):
-            if set(getattr(self, path)) & set("{}"):
+        for path, value in {"name": self.name, "results": self.results}.items():
+            if set(value) & set("{}"):
                 raise problem("holds a brace, which Snakemake would read as a wildcard. Choose another.", path)
         taken: dict[str, str] = {}
-        for section in NAMED:
-            for name in getattr(self, section):
+        for section in (*NAMED, *self.outside_sections()):
+            for name in self.section(section):
                 if not NAME.fullmatch(name):
                     raise problem("a name may hold only letters, digits, '_', '-' and '.'.", section, name)
                 if section != "data" and name in RESERVED:

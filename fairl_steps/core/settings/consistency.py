@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable
 from graphlib import CycleError
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fairl_steps.core.errors import suggest
 from fairl_steps.core.settings.base import problem
-from fairl_steps.core.settings.experiments import Best
-from fairl_steps.core.settings.methods import Rl
-from fairl_steps.core.settings.rewards import reward_models
+from fairl_steps.core.settings.experiments import Best, Gate
+from fairl_steps.core.settings.rewards import reward_models, reward_titles
+from fairl_steps.core.settings.rl import Rl
 from fairl_steps.core.settings.services import Endpoint
 from fairl_steps.core.settings.sources import Responses
+from fairl_steps.core.settings.tasks import Evaluation, OnRows, Task
 from fairl_steps.core.settings.training import Stage
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def _validates(config: "Config", stage: Stage, *where: str) -> None:
 def _stage(config: "Config", stage: Stage, *where: str) -> None:
     _model(config, stage.start, None if stage.makes == "reward" else "language", *where, "from")
     for helper in stage.auxiliary_models():
-        _model(config, helper, "reward", *where, "critic" if helper == getattr(stage, "critic", None) else "rewards")
+        _model(config, helper, "reward", *where, "critic" if helper == stage.critic_source else "rewards")
     for dataset in stage.datasets():
         place = "sft_data" if isinstance(stage, Rl) and dataset == stage.sft_data else "data"
         _known(dataset, config.data, "dataset", *where, place)
@@ -62,14 +63,14 @@ def _best(config: "Config", best: Best, *where: str) -> None:
         raise problem("has only one stage to choose from. Give that a `sweep`, or list more.", *where, "of")
     stages = [config.stages[name] for name in best.of]
     measured = [f"eval_{metric}" for metric in stages[0].metrics]
-    measured += [f"eval_rewards/{reward.title}" for reward in getattr(stages[0], "rewards", [])]
+    measured += [f"eval_rewards/{title}" for title in reward_titles(stages[0].all_rewards())]
     best.by = f"eval_{best.by.removeprefix('eval_')}" if best.by else measured[0]
     _known(best.by, measured, "validation metric", *where, "by")
     best.goal = best.goal or ("min" if best.by in ("eval_loss", "eval_completions/truncated") else "max")
-    keys = ["rewards"] * (best.by == "eval_reward")
+    keys = ["rewards"] if best.by == "eval_reward" else []
     if best.by in ("eval_loss", "eval_rewards/margins", "eval_rewards/chosen"):
-        keys += [*LOSS_KEYS, *["start"] * hasattr(stages[0], "beta")]
-    differing = {key for key in keys for one in stages if getattr(one, key, None) != getattr(stages[0], key, None)}
+        keys += [*LOSS_KEYS, "start"] if stages[0].uses_reference else LOSS_KEYS
+    differing = {key for key in keys for one in stages if dict(one).get(key) != dict(stages[0]).get(key)}
     roots = [{stage.start for stage in config.ancestry([name])} & config.pretrained.keys() for name in best.of]
     if "start" in differing or (best.by == "eval_loss" and any(root != roots[0] for root in roots)):
         differing = differing - {"start"} | {"from"}  # Another reference, or other tokens.
@@ -101,7 +102,7 @@ def _responses(config: "Config", made: Responses, *where: str) -> None:
         raise problem(f"has only one response to each prompt to choose from. {fix}", *where, "keep")
 
 
-def _task(config: "Config", task: Any, *where: str) -> None:
+def _task(config: "Config", task: Task, *where: str) -> None:
     models = config.models_of(task)
     if not models:
         raise problem("has no model to run. Set `model` at the top level, or list `models` here.", *where)
@@ -111,38 +112,48 @@ def _task(config: "Config", task: Any, *where: str) -> None:
         _model(config, model, "language", *where, "models", endpoint=task.only_generates)
     for helper in task.auxiliary_models():
         _model(config, helper, "reward", *where, "rewards")
-    if dataset := getattr(task, "data", None):
-        _known(dataset, config.data, "dataset", *where, "data")
-        if task.split == "validation" and not config.data[dataset].validation:
-            raise problem(f"data.{dataset} holds out no rows. Set its `validation`.", *where, "split")
-    if getattr(task, "curve", False) and not any(config.stages[m].curve_points for m in models if m in config.stages):
+    if isinstance(task, OnRows) and task.dataset:
+        _known(task.dataset, config.data, "dataset", *where, "data")
+        if task.split == "validation" and not config.data[task.dataset].validation:
+            raise problem(f"data.{task.dataset} holds out no rows. Set its `validation`.", *where, "split")
+    if isinstance(task, Evaluation) and task.curve:
+        _curve(config, models, *where, "curve")
+    if isinstance(task, Evaluation) and task.gate:
+        _gate(config, task.gate, models, *where, "gate")
+
+
+def _curve(config: "Config", models: list[str], *where: str) -> None:
+    if not any(config.stages[model].curve_points for model in models if model in config.stages):
         fix = "Give one `snapshots: 3`, or `snapshot_steps` with `max_steps`."
-        raise problem(f"none of its stages has a known number of snapshots. {fix}", *where, "curve")
-    for name in config.best.keys() & models if getattr(task, "curve", False) else ():
+        raise problem(f"none of its stages has a known number of snapshots. {fix}", *where)
+    for name in config.best.keys() & models:
         if any(config.stages[one].curve_points and one not in models for one in config.best[name].of):
-            raise problem(f"cannot follow {name}, which is chosen later. Add its stages to `models`.", *where, "curve")
-    if gate := getattr(task, "gate", None):
-        gate.models = gate.models or [model for model in models if config.stages_of(model)]
-        if not gate.models:
-            raise problem("has no trained model to check. List its `models`.", *where, "gate")
-        for model in gate.models:
-            _known(model, models, "model of this evaluation", *where, "gate", "models")
-            others = {"base"} if gate.against == "base" else {stage.start for stage in config.stages_of(model)}
-            absent = {n for n in others - set(models) if n not in config.best or set(config.best[n].of) - set(models)}
-            if gate.max_drop is not None and (absent or not others):
-                fix = f"Add {', '.join(sorted(absent))} to `models`." if others else "It has none."
-                raise problem(
-                    f"compares {model} with its {gate.against}, which is not evaluated. {fix}", *where, "gate"
-                )
+            raise problem(f"cannot follow {name}, which is chosen later. Add its stages to `models`.", *where)
+
+
+def _gate(config: "Config", gate: Gate, models: list[str], *where: str) -> None:
+    gate.models = gate.models or [model for model in models if config.stages_of(model)]
+    if not gate.models:
+        raise problem("has no trained model to check. List its `models`.", *where)
+    for model in gate.models:
+        _known(model, models, "model of this evaluation", *where, "models")
+        others = {"base"} if gate.against == "base" else {stage.start for stage in config.stages_of(model)}
+        absent = {n for n in others - set(models) if n not in config.best or set(config.best[n].of) - set(models)}
+        if gate.max_drop is not None and (absent or not others):
+            fix = f"Add {', '.join(sorted(absent))} to `models`." if others else "It has none."
+            raise problem(f"compares {model} with its {gate.against}, which is not evaluated. {fix}", *where)
 
 
 def check_consistency(config: "Config") -> None:
     """Also fills in the defaults that depend on other parts."""
-    if not (config.data or config.stages or config.inference or config.evaluation):
+    if not any(map(config.section, ["data", "stages", "inference", "evaluation", *config.outside_sections()])):
         raise problem("there is nothing to do. Add `data`, `stages`, `inference` or `evaluation`.")
-    for section, check in (("stages", _stage), ("best", _best), ("inference", _task), ("evaluation", _task)):
-        for name, entry in getattr(config, section).items():
-            check(config, entry, section, name)
+    for name, stage in config.stages.items():
+        _stage(config, stage, "stages", name)
+    for name, best in config.best.items():
+        _best(config, best, "best", name)
+    for where, task in config.tasks().items():
+        _task(config, task, *where)
     for name, data in config.data.items():
         if data.responses:
             _responses(config, data.responses, "data", name, "responses")

@@ -41,9 +41,12 @@ class Document:
         try:
             return model.model_validate(self.values)
         except ValidationError as error:
-            # The variants of a sweep repeat each of their stage's mistakes.
-            lines = {re.sub(r": stages\.\S*(?=\.\w+: )", "", line): line for line in map(self._explain, error.errors())}
-            raise UserError("\n".join(lines.values())) from None
+            raise self.explain(error) from None
+
+    def explain(self, error: ValidationError) -> UserError:
+        # The variants of a sweep repeat each of their stage's mistakes.
+        lines = {re.sub(r": stages\.\S*(?=\.\w+: )", "", line): line for line in map(self._explain, error.errors())}
+        return UserError("\n".join(lines.values()))
 
     def _explain(self, error: ErrorDetails) -> str:
         context, kind = error.get("ctx", {}), error["type"]

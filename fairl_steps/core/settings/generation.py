@@ -20,6 +20,10 @@ class Sampling(Settings):
     backend: Literal["builtin", "vllm"] = key("builtin", "What generates: the shared-prefix sampler, or vLLM.")
     concurrency: Annotated[int, Untracked] = key(64, "Replies generated at once on a device.", ge=1)
 
+    @property
+    def wants_confidence(self) -> bool:
+        return False
+
     @model_validator(mode="after")
     def _sampling_consistent(self) -> Self:
         self.refuse(["top_p", "top_k", "min_p"], self.temperature > 0, "unless `temperature` is above 0")

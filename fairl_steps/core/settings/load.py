@@ -3,10 +3,13 @@
 import codecs
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
 
 import yaml
+from pydantic import create_model
 
 from fairl_steps.core.errors import UserError, brief, suggest
 from fairl_steps.core.settings.config import NAMED, Config
@@ -14,16 +17,15 @@ from fairl_steps.core.settings.document import Document, Key
 from fairl_steps.core.settings.edits import with_key
 from fairl_steps.core.settings.resources import Site
 from fairl_steps.core.settings.sweeps import expand_sweeps
+from fairl_steps.core.step import STEPS
 
 DEFAULT_CONFIG = Path("config/config.yaml")
-# The variable in which `fairl run` hands over its config and each `--set`, which Snakemake would parse in its own way.
-COMMAND = "FAIRL_COMMAND"
 
 
-class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+class Loader(yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):  # type: ignore[misc]
     """Reads plain values as JSON would: `3e-4` is a number, while `no`, `010` and `1:30:00` stay as written."""
 
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    yaml_implicit_resolvers: dict[Any, Any] = {}
 
 
 for tag, pattern in {
@@ -122,6 +124,19 @@ def _set(document: Document, assignment: str) -> None:
     document.overridden_keys.add(dotted)
 
 
+@cache
+def config_class() -> type[Config]:
+    """`Config`, with a section for each step of another package that brings one."""
+    sections: dict[str, Any] = {
+        section: (GenericAlias(dict, (str, step.settings)), {})
+        for step in STEPS.values()
+        if step.settings
+        for section in step.sections
+        if section not in Config.model_fields
+    }
+    return create_model("Config", __base__=Config, **sections) if sections else Config
+
+
 def load_config(
     paths: Sequence[Path], overrides: Mapping[str, Any] | None = None, assignments: Sequence[str] = ()
 ) -> tuple[Config, Document]:
@@ -135,7 +150,14 @@ def load_config(
     for assignment in assignments:
         _set(document, assignment)
     expand_sweeps(document)
-    return document.validate(Config), document
+    return document.validate(config_class()), document
+
+
+def load_values(values: Mapping[str, Any], assignments: Sequence[str] = ()) -> tuple[Config, Document]:
+    """Read a config that is a mapping. Its `extends` names files, relative to the working directory."""
+    files = values.get("extends", [])
+    paths = list(map(Path, files if isinstance(files, list) else [files]))
+    return load_config(paths, {name: value for name, value in values.items() if name != "extends"}, assignments)
 
 
 def load_site(path: Path | None) -> Site:

@@ -1,7 +1,8 @@
 """What a job runs on, and what a cluster's site adds. None of it enters a fingerprint."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Literal, Self
 
 import humanfriendly
 from pydantic import AfterValidator, model_validator
@@ -34,7 +35,7 @@ def minutes(text: str) -> int:
     return int(-(-seconds // 60))
 
 
-def _parsed_by(parse: Any) -> AfterValidator:
+def _parsed_by(parse: Callable[[str], int]) -> AfterValidator:
     return AfterValidator(lambda text: parse(text) and text)
 
 
@@ -43,13 +44,13 @@ Duration = Annotated[str, _parsed_by(minutes), shorthand(str, int)]
 
 
 class Resources(Settings):
-    """What a job runs on. These keys change speed and memory, so changing them retrains nothing."""
+    """What a job runs on. Changing these keys retrains nothing. [The profile](#resourcesyaml) holds the defaults."""
 
-    gpus: int | None = key(None, "GPUs per node. Default: 1 for training, inference and evaluation, else 0.", ge=0)
+    gpus: int | None = key(None, "GPUs per node.", ge=0)
     nodes: int = key(1, "Nodes, under Slurm.", ge=1)
-    cpus: int | None = key(None, "CPU cores per node. Default: 4 per GPU and at least 8; fewer for small jobs.", ge=1)
-    memory: Memory | None = key(None, "Memory per node under Slurm, such as `200GB`. Default: 48GB per GPU.")
-    time: Duration | None = key(None, "Time limit under Slurm, such as `12h`. Default: 4h, or 1h without a GPU.")
+    cpus: int | None = key(None, "CPU cores per node.", ge=1)
+    memory: Memory | None = key(None, "Memory per node under Slurm, such as `200GB`.")
+    time: Duration | None = key(None, "Time limit under Slurm, such as `12h`.")
     processes: int | None = key(None, "Processes per node. Default: one per GPU.", ge=1)
     strategy: Strategy = key("ddp", "How training is spread over the processes.")
     offload: Annotated[list[Literal["optimizer", "parameters", "frozen"]], as_list] = key(
@@ -80,14 +81,25 @@ class Resources(Settings):
         return self
 
 
-def _one_process(resources: Resources) -> Resources:
+def one_cpu_process(resources: Resources) -> Resources:
     for name in type(resources).model_fields.keys() - {"cpus", "memory", "time"}:
         if resources.changed(name):
             raise problem("has no effect on this job, which is one CPU process. Remove it.", name)
     return resources
 
 
-CpuResources = Annotated[Resources, AfterValidator(_one_process)]
+CpuResources = Annotated[Resources, AfterValidator(one_cpu_process)]
+
+
+class DefaultResources(Settings):
+    """What the jobs of one step ask for, unless their own `resources` say otherwise. The file is beside the profile."""
+
+    gpus: int = key(0, "GPUs per node, for a job that runs a model.", ge=0)
+    cpus: int = key(1, "The fewest CPU cores.", ge=1)
+    cpus_per_gpu: int = key(4, "CPU cores for each GPU, where that is more.", ge=1)
+    memory: Memory = key("48GB", "Memory of a job without GPUs.")
+    memory_per_gpu: Memory = key("48GB", "Memory for each GPU of a job that has some.")
+    time: Duration = key("1h", "Time limit.")
 
 
 class Site(Settings):

@@ -141,7 +141,9 @@ def expand_sweeps(document: Document) -> None:
         best = values["best"] if isinstance(values.get("best"), dict) else {}
         values["export"] = [*(name for name in expansion.stages if name not in families), *best]
     for section, key in (("best", "of"), ("inference", "models"), ("evaluation", "models")):
-        for name, entry in values[section].items() if isinstance(values.get(section), dict) else ():
+        if not isinstance(values.get(section), dict):
+            continue
+        for name, entry in values[section].items():
             entry = _spelled_out(
                 {key: entry} if section == "best" and not isinstance(entry, dict) else entry, key, families
             )

@@ -1,20 +1,24 @@
 """Inference jobs and evaluation tasks."""
 
-from typing import Annotated, ClassVar, Literal, Self, get_args
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fairl_steps.core.settings.base import Names, Settings, Untracked, key, problem
+from fairl_steps.core.registry import Registry
+from fairl_steps.core.settings.base import Deferred, Names, Settings, Untracked, key, problem, tag, union
 from fairl_steps.core.settings.experiments import Gate
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.resources import Resources
-from fairl_steps.core.settings.rewards import RewardList, reward_models
+from fairl_steps.core.settings.rewards import Reward, reward_models
 
 Split = Literal["all", "train", "validation"]
 
 
 class Task(Settings):
     """Keys of every inference job and evaluation."""
+
+    # As `module:function`: what makes its grader from these settings, if it compares responses with answers.
+    grader: ClassVar[str | None] = None
 
     models: Annotated[Names | None, Untracked] = key(
         None, "Default: `base` and every stage that makes a language model.", min_length=1
@@ -27,9 +31,35 @@ class Task(Settings):
     )
     resources: Annotated[Resources, Untracked] = key(Resources(), "See [resources](#resources).")
 
+    def all_rewards(self) -> list[Reward]:
+        return []
+
     def auxiliary_models(self) -> list[str]:
         """Every model that the job needs besides the one that it runs."""
-        return []
+        return reward_models(self.all_rewards())
+
+    def optional_packages(self) -> dict[str, str]:
+        """The optional modules that it needs, each with the setting that asks for it."""
+        return {"vllm": "`backend: vllm`"} if self.uses_vllm else {}
+
+    @property
+    def dataset(self) -> str | None:
+        """The name under `data` that it reads, unless it brings its own questions."""
+        return None
+
+    @property
+    def uses_vllm(self) -> bool:
+        return False
+
+    @property
+    def is_one_process(self) -> bool:
+        """Whether one process drives all its GPUs."""
+        return self.uses_vllm
+
+    @property
+    def is_random(self) -> bool:
+        """Whether its result depends on the seed."""
+        return False
 
     @property
     def only_generates(self) -> bool:
@@ -49,6 +79,8 @@ class Evaluation(Task):
 
     # The function that scores a model, as `module:function`.
     implementation: ClassVar[str]
+    # For a task that reads no dataset: the function that prepares its own questions.
+    reader: ClassVar[str | None] = None
     # Whether its score is a share of questions.
     is_accuracy: ClassVar[bool] = True
 
@@ -58,8 +90,8 @@ class Evaluation(Task):
 
     @model_validator(mode="after")
     def _gate_in_range(self) -> Self:
-        for name in ("max_drop", "threshold"):
-            limit = getattr(self.gate, name, None) or 0
+        limits = {"max_drop": self.gate.max_drop or 0, "threshold": self.gate.threshold or 0} if self.gate else {}
+        for name, limit in limits.items():
             if self.is_accuracy and (limit > 1 or (limit == 1 and name == "max_drop")):
                 raise problem(
                     f"found {limit:g}, but accuracy is a share. For {limit:g}%, write {limit / 100:g}.", "gate", name
@@ -72,6 +104,10 @@ class OnRows(Task):
 
     data: Annotated[str, Untracked] = key(..., "A name under `data`.")
     split: Split | None = key(None, "Its rows to use. Default: all, but an evaluation takes `validation` if any.")
+
+    @property
+    def dataset(self) -> str | None:
+        return self.data
 
 
 class Generative(OnRows, Sampling):
@@ -86,6 +122,18 @@ class Generative(OnRows, Sampling):
     @property
     def only_generates(self) -> bool:
         return True
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.backend == "vllm"
+
+    @property
+    def is_random(self) -> bool:
+        return self.temperature > 0
+
+    @property
+    def wants_confidence(self) -> bool:
+        return self.confidence
 
     @model_validator(mode="after")
     def _sampled(self) -> Self:
@@ -103,122 +151,5 @@ class Inference(Generative):
     """Write a model's responses to `responses.jsonl` and `responses.csv`."""
 
 
-class ExactMatchTask(Generative, Evaluation):
-    """Grade responses against each row's `answer`, or else its completion, as the `exact_match` reward does."""
-
-    implementation = "fairl_steps.evaluate.graded:evaluate"
-
-    task: Literal["exact_match"]
-    ignore_case: bool = key(False, "Compare without regard to letter case.")
-
-
-class Gsm8k(Generative, Evaluation):
-    """Grade final answers as the `math` reward does."""
-
-    implementation = "fairl_steps.evaluate.graded:evaluate"
-
-    task: Literal["gsm8k"]
-    data: Annotated[str | None, Untracked] = key(None, "A name under `data`, instead of `path`.")  # type: ignore[assignment]
-    path: Annotated[str, Untracked] = key("openai/gsm8k", "GSM8K's test set: the Hub id or a file.")
-    max_new_tokens: int = key(512, "Most tokens in a reply.", ge=1)
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        self.refuse(["path"], self.data is None, "with `data`")
-        return self
-
-
-class Letter(Generative, Evaluation):
-    """Grade the letter that a response gives against each row's `answer`: a letter up to J, or an index from 0."""
-
-    implementation = "fairl_steps.evaluate.graded:evaluate"
-    task: Literal["letter"]
-
-
-class RewardTask(Generative, Evaluation):
-    """The mean reward of a model's responses. The report adds its win rate against its parent and `base`."""
-
-    implementation = "fairl_steps.evaluate.rewarded:evaluate"
-    is_accuracy = False
-
-    task: Literal["reward"]
-    rewards: RewardList = key(..., "See [rewards](#rewards).", min_length=1)
-
-    def auxiliary_models(self) -> list[str]:
-        return reward_models(self.rewards)
-
-
-class Loss(OnRows, Evaluation):
-    """The mean loss per token on the replies or texts that SFT would train on."""
-
-    implementation = "fairl_steps.evaluate.loss:evaluate"
-    is_accuracy = False
-
-    task: Literal["loss"]
-    max_length: int = key(2048, "Most tokens in a row. A longer reply is cut, as in SFT.", ge=2)
-
-
-class LmEval(Evaluation):
-    """Any task of lm-evaluation-harness, run by lm-eval itself."""
-
-    implementation = "fairl_steps.evaluate.harness:evaluate"
-    is_accuracy = False
-    synonyms: ClassVar = {"num_fewshot": "shots", "tasks": "name"}
-
-    task: Literal["lm_eval"]
-    name: str = key(..., "A task or a group, such as `hellaswag`.")
-    metric: str | None = key(None, "The metric to compare by, such as `acc_norm`. Default: the task's first.")
-    shots: int | None = key(None, "Solved examples before each question. Default: the task's.", ge=0)
-    chat: bool = key(False, "Ask through the chat template.")
-    include_path: Annotated[str | None, Untracked] = key(None, "A folder with tasks of your own, and their data.")
-    batch_size: Annotated[int, Untracked] = key(8, "Requests in one forward pass.", ge=1)
-
-    @model_validator(mode="after")
-    def _runs_by_itself(self) -> Self:
-        self.refuse(["share_prefixes", "micro_batch_tokens"], False, "on lm-eval, which makes its own batches")
-        if self.resources.nodes > 1 or (self.resources.processes or 1) > 1:
-            raise problem(
-                "lm-eval runs as one process over one node's `gpus`. Remove `nodes` and `processes`.", "resources"
-            )
-        return self
-
-
-class MultipleChoice(Evaluation):
-    """Your own questions, scored as MMLU's are."""
-
-    implementation = "fairl_steps.evaluate.multiple_choice:evaluate"
-    synonyms: ClassVar = {"num_fewshot": "shots", "data": "path", "batch_size": "micro_batch_tokens"}
-
-    task: Literal["multiple_choice"]
-    path: Annotated[str, Untracked] = key(..., "A file of questions, a folder in MMLU's layout, or a Hub id.")
-    revision: Annotated[str | None, Untracked] = key(None, "Hub branch, tag or commit. Pinned when first seen.")
-    split: Literal["test", "validation"] = key("test", "The questions to score, in a folder or on the Hub.")
-    subjects: Names | None = key(None, "Default: all.", min_length=1)
-    shots: int = key(0, "Solved examples before each question, from the `dev` split.", ge=0, le=5)
-    protocol: Literal["letters", "cloze", "generative"] = key(
-        "letters", "Score each choice's letter, as lm-eval does; or its text, by length; or read a written answer."
-    )
-    chat: bool = key(False, "Ask through the chat template.")
-    max_new_tokens: int = key(32, "Most tokens in a written answer, which is greedy.", ge=1)
-
-    @property
-    def only_generates(self) -> bool:
-        return self.protocol == "generative"
-
-    @model_validator(mode="after")
-    def _writes(self) -> Self:
-        self.refuse(["max_new_tokens"], self.only_generates, "unless `protocol` is generative")
-        return self
-
-
-class Mmlu(MultipleChoice):
-    """MMLU, by subject, by category and overall."""
-
-    task: Literal["mmlu"]  # type: ignore[assignment]
-    path: Annotated[str, Untracked] = key("cais/mmlu", "A Hub id, or a folder in MMLU's original layout.")
-    shots: int = key(5, "Solved examples before each question.", ge=0, le=5)
-
-
-Evaluations = Mmlu | MultipleChoice | ExactMatchTask | Gsm8k | Letter | RewardTask | Loss | LmEval
-AnyEvaluation = Annotated[Evaluations, Field(discriminator="task")]
-EVALUATIONS: tuple[type[Evaluation], ...] = get_args(Evaluations)
+TASKS = Registry("fairl.tasks", Evaluation, lambda task: tag(task, "task"), ["fairl_steps.evaluate.tasks"])
+AnyEvaluation = Annotated[Evaluation, Deferred(lambda: Annotated[union(*TASKS.values()), Field(discriminator="task")])]

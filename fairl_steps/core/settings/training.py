@@ -5,9 +5,24 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fairl_steps.core.settings.base import Names, Settings, Untracked, as_list, key, problem, shorthand
+from fairl_steps.core.registry import Registry
+from fairl_steps.core.settings.base import (
+    Deferred,
+    Names,
+    Settings,
+    Untracked,
+    as_list,
+    key,
+    problem,
+    shorthand,
+    tag,
+    union,
+)
 from fairl_steps.core.settings.resources import Resources
+from fairl_steps.core.settings.rewards import Reward
 from fairl_steps.core.settings.trainer_keys import refusal
+
+Overlong = Literal["truncate", "drop"]
 
 
 class Lora(Settings):
@@ -50,7 +65,7 @@ switch = shorthand(lambda on: {} if on else None, bool)
 Mixture = Annotated[list[Annotated[Mix, shorthand(lambda name: {"name": name}, str)]], as_list]
 
 
-def _mixture(value: Any) -> Any:
+def _mixture(value: object) -> object:
     """Read `{a: 1, b: 0.5}` as names with weights."""
     if isinstance(value, dict) and not isinstance(value.get("name"), str):
         return [{"name": name, "weight": weight} for name, weight in value.items()]
@@ -80,6 +95,8 @@ class Stage(Settings):
     metrics: ClassVar[tuple[str, ...]] = ("loss", "mean_token_accuracy")
     # The default learning rates for full weights and for LoRA.
     learning_rates: ClassVar[tuple[float, float]]
+    allows_dropout: ClassVar[bool] = False
+    allows_tensor_parallel: ClassVar[bool] = False
 
     method: str
     start: Annotated[str, Untracked] = Field("base", alias="from", description="The stage or model to start from.")
@@ -95,7 +112,7 @@ class Stage(Settings):
 
     epochs: float = key(1.0, "Passes over the data.", gt=0)
     max_steps: int | None = key(None, "Optimizer steps to take, instead of `epochs`.", ge=1)
-    batch_size: int = key(16, "Rows (prompts, in RL) per optimizer step, over all devices.", ge=1)
+    batch_size: int = key(16, "Rows (prompts, in RL) per optimizer step, over all devices and micro-batches.", ge=1)
     max_length: int = key(2048, "Most tokens in a row, with its reply.", ge=2)
     learning_rate: float | None = key(None, "Peak learning rate. Each method lists its defaults.", gt=0)
     schedule: Literal["constant", "linear", "cosine", "wsd"] = key(
@@ -116,7 +133,10 @@ class Stage(Settings):
     deterministic: bool = key(False, "Use only deterministic GPU kernels, which are slower.")
     early_stopping: Annotated[EarlyStopping | None, switch] = key(None, "See [early_stopping](#early_stopping).")
     micro_batch_size: Annotated[int | None, Untracked] = key(
-        None, "Fixed rows per forward pass. Losses that couple rows depend on it, and default to 8.", ge=1
+        None,
+        "Rows per forward pass. KTO and `aot` compute their loss across a micro-batch, so this changes their "
+        "result; for them the default is 8.",
+        ge=1,
     )
     snapshots: int = key(0, "Keep the weights at this many evenly spaced steps, for an evaluation's `curve`.", ge=0)
     snapshot_steps: int | None = key(None, "Keep the weights every so many steps instead.", ge=1)
@@ -158,9 +178,42 @@ class Stage(Settings):
         return self.micro_batch_size or (8 if self.couples_rows else None)
 
     @property
+    def uses_reference(self) -> bool:
+        """Whether its loss compares the policy with the model that it starts from."""
+        return False
+
+    @property
+    def uses_vllm(self) -> bool:
+        return False
+
+    @property
+    def overlong_rows(self) -> Overlong:
+        """What happens to a row that passes `max_length`."""
+        return "drop"
+
+    @property
+    def reply_tokens(self) -> int:
+        """The most tokens that it generates after a row."""
+        return 0
+
+    @property
+    def new_tokens(self) -> list[str]:
+        """The tokens that it adds to the vocabulary."""
+        return []
+
+    @property
+    def chosen_pad_token(self) -> str | None:
+        return None
+
+    @property
+    def critic_source(self) -> str | None:
+        """What its critic starts from, in a method that can have one."""
+        return None
+
+    @property
     def has_reference_model(self) -> bool:
         """Whether a second copy of the model is held. Under LoRA, turning the adapter off gives the reference."""
-        return bool(getattr(self, "beta", 0)) and not self.lora
+        return self.uses_reference and not self.lora
 
     def steps_for(self, rows: int) -> int:
         """Optimizer steps in one pass over `rows`."""
@@ -189,6 +242,9 @@ class Stage(Settings):
         """Every name under `data` that the stage reads."""
         return [mix.name for mix in self.data]
 
+    def all_rewards(self) -> list[Reward]:
+        return []
+
     def auxiliary_models(self) -> list[str]:
         """Every model that the stage needs besides the one it starts from."""
         return []
@@ -197,7 +253,7 @@ class Stage(Settings):
     def _consistent(self) -> Self:
         if self.quantize and not self.lora:
             raise problem("quantised weights cannot be trained. Add `lora: true`.", "quantize")
-        if self.lora and self.lora.dropout and self.method != "sft":
+        if self.lora and self.lora.dropout and not self.allows_dropout:
             raise problem("has no effect: this method compares passes, so it runs without dropout.", "lora", "dropout")
         self.refuse(["epochs"], self.max_steps is None, "with `max_steps`")
         self.refuse(["snapshots"], self.snapshot_steps is None, "with `snapshot_steps`")
@@ -219,7 +275,7 @@ class Stage(Settings):
                 f"{resources.strategy} cannot shard quantised weights. Use ddp, zero1 or zero2, or drop `quantize`."
             )
             raise problem(reason, "resources", "strategy")
-        if resources.tensor_parallel > 1 and (self.method not in ("sft", "dpo") or self.lora):
+        if resources.tensor_parallel > 1 and (not self.allows_tensor_parallel or self.lora):
             raise problem("is for SFT and DPO on full weights. Use zero3 instead.", "resources", "tensor_parallel")
         if resources.tensor_parallel > 1 and resources.strategy != "ddp":
             raise problem("cannot be combined with a sharding `strategy`.", "resources", "tensor_parallel")
@@ -232,5 +288,9 @@ class Stage(Settings):
             raise problem("FSDP needs bf16 or fp32, since it has no loss scaling here.", "precision")
         if "frozen" in resources.offload and not (self.auxiliary_models() or self.has_reference_model):
             raise problem("`frozen` has no effect: this stage holds no separate frozen model.", "resources", "offload")
-        if resources.rollout_gpus and getattr(self, "backend", None) != "vllm":
+        if resources.rollout_gpus and not self.uses_vllm:
             raise problem("is for RL stages with `backend: vllm`.", "resources", "rollout_gpus")
+
+
+METHODS = Registry("fairl.methods", Stage, lambda method: tag(method, "method"), ["fairl_steps.train.methods"])
+AnyStage = Annotated[Stage, Deferred(lambda: Annotated[union(*METHODS.values()), Field(discriminator="method")])]

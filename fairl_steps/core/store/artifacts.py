@@ -1,4 +1,4 @@
-"""The store: finished artifacts, each in a folder named by its fingerprint, which appears whole or not at all."""
+"""The store: finished results (artifacts), each in a folder that is named by its fingerprint."""
 
 import errno
 import shutil
@@ -81,7 +81,7 @@ class Store:
                 raise UserError(f"{folder / damaged[0]} is missing or has changed since it was made. {fix}")
             return folder, manifest
         raise UserError(
-            f"The build of {artifact} that is needed is not in {self.root}. Rebuild its dependants with -R."
+            f"{self.root} no longer has the version of {artifact} that this job was made from. Rebuild the job with -R."
         )
 
     def parents_changed(self, manifest: Manifest) -> bool:
@@ -89,7 +89,7 @@ class Store:
         current = {parent: self.manifest(parent) for parent in manifest["parents"]}
         return any(now and now["output_hash"] != manifest["parents"][parent] for parent, now in current.items())
 
-    def publish(self, artifact: str, built: Path) -> None:
+    def publish(self, artifact: str, built: Path, keep_replaced: bool = False) -> None:
         """Move a finished folder into the store. The caller holds the artifact's lock."""
         flush_to_disk(built)
         self.root.mkdir(parents=True, exist_ok=True)
@@ -97,7 +97,7 @@ class Store:
         if final.exists():
             old, new = read_manifest(final), read_manifest(built)
             # Trained weights are never overwritten: other stages may have been trained on top of them.
-            keep = old and new and old["step"] == "train" and old["output_hash"] != new["output_hash"]
+            keep = keep_replaced and old and new and old["output_hash"] != new["output_hash"]
             aside = self._replaced(artifact, old["output_hash"]) if old and keep else discarded
             shutil.rmtree(aside, ignore_errors=True)
             final.rename(aside)

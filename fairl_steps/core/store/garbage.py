@@ -8,7 +8,7 @@ from pathlib import Path
 from fairl_steps.core.files import read_json, read_json_or
 from fairl_steps.core.plan.graph import Plan
 from fairl_steps.core.store.artifacts import MANIFEST, Store, read_manifest
-from fairl_steps.core.store.links import PATTERNS
+from fairl_steps.core.store.links import links_in
 from fairl_steps.core.store.locks import is_held, try_lock
 from fairl_steps.core.store.records import RECORDS, is_live
 
@@ -27,7 +27,7 @@ class Needs:
 
 
 def _linked(folder: Path) -> set[str]:
-    return {Path(os.readlink(link)).name for pattern in PATTERNS for link in folder.glob(pattern) if link.is_symlink()}
+    return {Path(os.readlink(link)).name for link in links_in(folder)}
 
 
 def needs_of(plan: Plan, forget_missing: bool) -> Needs:

@@ -1,14 +1,30 @@
 """The experiment's folder: links into the store, under the config's names."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
-from fairl_steps.core.errors import UserError
+from fairl_steps.core.errors import UserError, suggest
 from fairl_steps.core.plan.graph import Plan
+from fairl_steps.core.step import STEPS
 from fairl_steps.core.store.records import record_plan
 
-PATTERNS: tuple[str, ...] = ("data/*", "stages/*", "models/*", "best/*", "overlap/*", "inference/*/*", "evaluation/*/*")
-PATTERNS += ("report", "report.html")
+
+def links_in(folder: Path) -> list[Path]:
+    """The links that runs have made in an experiment's folder, also those that lead nowhere."""
+    patterns = [pattern for step in STEPS.values() for pattern in step.links] + ["report.html"]
+    # `glob` would pass over a broken link that a pattern names in full.
+    found = (path for pattern in patterns for path in (folder.glob(pattern) if "*" in pattern else [folder / pattern]))
+    return [path for path in found if path.is_symlink()]
+
+
+def split_result_path(path: str, links: Collection[str]) -> tuple[str, Path]:
+    """A path under the experiment's folder, as the link that it begins with and the rest."""
+    whole = Path("report/report.html" if path == "report.html" else path.strip("/"))
+    for link in (whole, *whole.parents):
+        if link.as_posix() in links:
+            return link.as_posix(), whole.relative_to(link)
+    raise UserError(f"'{path}' is none of fairl's results. {suggest(path, links)}")
 
 
 def update_links(plan: Plan, unfinished: set[str]) -> None:
@@ -25,12 +41,11 @@ def update_links(plan: Plan, unfinished: set[str]) -> None:
     if plan.folder / "report" in wanted:
         wanted[plan.folder / "report.html"] = "report/report.html"
     record_plan(plan, unfinished)
-    for pattern in PATTERNS:
-        for link in list(plan.folder.glob(pattern)):
-            if link.is_symlink() and os.readlink(link) != wanted.get(link):
-                link.unlink()
-                if link.parent != plan.folder and not any(link.parent.iterdir()):
-                    link.parent.rmdir()
+    for link in links_in(plan.folder):
+        if os.readlink(link) != wanted.get(link):
+            link.unlink()
+            if link.parent != plan.folder and not any(link.parent.iterdir()):
+                link.parent.rmdir()
     for link, target in wanted.items():
         if not link.is_symlink():
             link.parent.mkdir(parents=True, exist_ok=True)

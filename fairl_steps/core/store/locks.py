@@ -33,17 +33,25 @@ def try_lock(path: Path, shared: bool = False) -> IO[bytes] | None:
     return file
 
 
+def lock_within(path: Path, seconds: float, shared: bool = False) -> IO[bytes] | None:
+    """As `try_lock`, but outlasts the moment for which `is_held` takes a lock to look at it."""
+    deadline = time.monotonic() + seconds
+    while (file := try_lock(path, shared)) is None and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return file
+
+
 def is_held(path: Path) -> bool:
     if not path.exists():
         return False
-    if file := try_lock(path):
+    if file := try_lock(path, shared=True):
         file.close()
     return file is None
 
 
 def lock(path: Path, waiting: str, shared: bool = False) -> IO[bytes]:
     """Take a lock, and say `waiting` if that takes time."""
-    if (file := try_lock(path, shared)) is None:
+    if (file := lock_within(path, 0.2, shared)) is None:
         say(waiting)
     while file is None:
         time.sleep(0.2)

@@ -4,54 +4,80 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.files import read_json
+from fairl_steps.core.store.links import split_result_path
 
 
 @dataclass
 class Rule:
+    """One job. Its only inputs and its only output are receipts: files that say that a result is in the store."""
+
     name: str
     step: str
+    # What `python -m` runs.
+    module: str
     receipt: str
-    # A function, for a job whose spec is known only once the jobs before it have run.
-    spec_file: str | Callable[[Any], str]
+    # A function in a live run, since the spec of a job after a `best` is known only once that is chosen.
+    spec_file: str | Callable[[object], str]
     log: str
     threads: int
     local: bool
-    resources: dict[str, Any]
+    resources: dict[str, object] = field(default_factory=dict)
     needs: list[str] = field(default_factory=list)
-    done: bool = False
     retries: int = 0
+
+    @property
+    def params(self) -> dict[str, object]:
+        # The log is no `log:`, since Snakemake would delete that before each attempt.
+        return {"python": sys.executable, "module": self.module, "spec": self.spec_file, "log": self.log}
+
+
+@dataclass
+class ReportedFile:
+    """A result that `snakemake --report` shows."""
+
+    path: str
+    category: str
+    labels: dict[str, str]
 
 
 @dataclass
 class Rules:
-    """By itself it serves a process that Snakemake starts for one job, which must not plan again."""
+    """A live run is one of these. A cluster job reads a frozen copy instead, so that it never plans again."""
 
     jobs: list[Rule]
-    # Where the files that other workflows ask for are linked.
-    shelf: str
+    # Where the results that another workflow asks for are linked.
+    module_inputs_dir: str
     # The experiment's links, with the ids that they lead to.
     links: dict[str, str]
+    # Further names that can be targets, with the receipts that they stand for.
     aliases: dict[str, list[str]] = field(default_factory=dict)
-    wanted: list[str] = field(default_factory=list)
-    # The ids of unfinished results, with their receipts.
-    awaited: dict[str, str] = field(default_factory=dict)
-    python: str = sys.executable
+    # The receipts of the last jobs, from which every other wanted job follows.
+    last_receipts: list[str] = field(default_factory=list)
+    # The receipts of the linked results that are not finished, by their ids. Only a module has rules for these.
+    pending_receipts: dict[str, str] = field(default_factory=dict)
 
-    def link_of(self, path: str) -> str:
-        for link in (Path(path), *Path(path).parents):
-            if str(link) in self.links:
-                return str(link)
-        raise UserError(f"'{path}' is none of fairl's results. {suggest(path, self.links)}")
+    @classmethod
+    def read(cls, file: Path) -> "Rules":
+        frozen = read_json(file)
+        return cls(**frozen | {"jobs": [Rule(**values) for values in frozen["jobs"]]})
+
+    def jobs_of(self, step: str) -> list[Rule]:
+        return [rule for rule in self.jobs if rule.step == step]
+
+    def outside_jobs(self) -> list[Rule]:
+        """The jobs of the steps that other packages have added."""
+        return [rule for rule in self.jobs if rule.module != f"fairl_steps.{rule.step}"]
+
+    def reported_files(self) -> list[ReportedFile]:
+        return []
 
     def result(self, path: str) -> str:
         """A result such as `evaluation/mmlu/sft/summary.json` or `models/sft`, as an input for another workflow's rule.
 
         It is a link whose name holds the fingerprint, so that rule runs again exactly when the result is another.
         """
-        path = "report/report.html" if path == "report.html" else path.strip("/")
-        link = self.link_of(path)
-        kind = "files" if path != link and Path(path).suffix else "folders"
-        return f"{self.shelf}/{kind}/{self.links[link]}/{path.replace('/', '+')}"
+        link, inside = split_result_path(path, self.links)
+        kind, whole = "files" if inside.suffix else "folders", Path(link, inside).as_posix()
+        return f"{self.module_inputs_dir}/{kind}/{self.links[link]}/{whole.replace('/', '+')}"

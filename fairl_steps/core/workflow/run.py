@@ -1,211 +1,319 @@
-"""One invocation of Snakemake: its rules, receipts and lock, and what happens at its start and end.
+"""One invocation of Snakemake: its rules and receipts, and what happens at its start and end.
 
 Every invocation has a folder of receipts of its own, filled in from the store. So the store alone says what is done,
 and nothing that Snakemake remembers of an earlier run (locks, times, parameters, unfinished outputs) can rerun a job.
 """
 
-import atexit
-import logging
 import os
 import shutil
-import signal
 import sys
 import threading
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from fairl_steps.core.errors import UserError
-from fairl_steps.core.executors.retries import Attempts, Retries
-from fairl_steps.core.executors.slurm import Submissions, cpus, live_jobs, slurm_resources
-from fairl_steps.core.files import atomic, hash_value, write_json
-from fairl_steps.core.plan.graph import Job, Plan
-from fairl_steps.core.progress import quiet, say
+from fairl_steps.core.executors.base import Executor
+from fairl_steps.core.executors.retries import Attempts
+from fairl_steps.core.executors.slurm import live_jobs
+from fairl_steps.core.files import atomic, hash_value, read_json_or, write_json
+from fairl_steps.core.log_reader import LogReader
+from fairl_steps.core.plan.graph import Job, direct_needs
+from fairl_steps.core.plan.pending import is_current
+from fairl_steps.core.progress import counted, say
 from fairl_steps.core.runtime.entry import outcome_file
 from fairl_steps.core.runtime.packages import missing_packages
-from fairl_steps.core.settings.resources import Site
-from fairl_steps.core.store.links import update_links
-from fairl_steps.core.store.locks import try_lock
+from fairl_steps.core.step import STEPS, steps_in_order
+from fairl_steps.core.store.links import split_result_path, update_links
+from fairl_steps.core.store.locks import lock_within
 from fairl_steps.core.store.records import submitted_jobs
-from fairl_steps.core.workflow.rules import Rule, Rules
-from fairl_steps.core.workflow.terminal import Watcher
-from fairl_steps.report.summary import summarize
+from fairl_steps.core.workflow.planning import Planning
+from fairl_steps.core.workflow.rules import ReportedFile, Rule, Rules
+from fairl_steps.core.workflow.terminal import JobView, Terminal
 
-# Names the file from which the processes that Snakemake starts take their rules, so that they never read the config.
-FROZEN = "FAIRL_RULES"
-# Gives the plan, and the ids of its pending jobs, once these names under `best` have been chosen.
-Planner = Callable[[set[str]], tuple[Plan, set[str]]]
+LOCK_PATIENCE = 2
 
 
 class Run(Rules):
-    def __init__(self, planner: Planner, site: Site | None, rule_name: Callable[[str], str]) -> None:
-        """`site` is given under Slurm. `rule_name` gives the name that another workflow has for a job."""
-        self.planner, self.site, self.rule_name = planner, site, rule_name
-        self.plan, self.pending = plan, pending = planner(set())
+    def __init__(self, planning: Planning, is_module: bool) -> None:
+        self.planning, self.is_module = planning, is_module
+        self.plan, self.pending = plan, pending = planning.scheduled()
         self.folder = plan.folder / ".runs" / uuid.uuid4().hex[:8]
-        self.receipts = {artifact: str(self.folder / job.spec.name) for artifact, job in plan.jobs.items()}
         self.by_name = {job.spec.name: job for job in plan.jobs.values()}
-        self.choices = {name: Path(self.receipts[plan.job(name).spec.id]) for name in plan.config.best}
+        self.to_run = {name for name, job in self.by_name.items() if job.spec.id in pending}
+        self.attempts = {name: self._attempts(job) for name, job in self.by_name.items()}
+        # A spec's file is named by its content, so that a later run never changes what a queued job will read.
+        # A placeholder's content is not known yet, so its file is named after this run.
+        self.spec_files = {
+            name: plan.folder / "specs" / f"{name}-{self.folder.name}.json"
+            for name, job in self.by_name.items()
+            if job.provisional
+        }
         self.chosen: set[str] = set()
-        self.spec_files: dict[str, Path] = {}
         self.updating = threading.RLock()
-        self.attempts: dict[str, Attempts] = {}
         self.lock: IO[bytes] | None = None
-        self.watcher: Watcher | None = None
-        self.linked: set[str] | None = None
+        self.terminal: Terminal | None = None
+        # The ids that are known to be current, and how many jobs had finished when the links were last updated.
+        self.current = plan.jobs.keys() - pending
+        self.linked_after: int | None = None
+        # What reading the Snakefile has made, and a command that only looks has to remove again.
+        self.traces: list[Path] = []
+        self.is_reporting = False
 
-        self.folder.mkdir(parents=True)
-        atexit.register(self._tidy)
-        for artifact, receipt in self.receipts.items():  # In order, so that none is older than those it follows.
-            if artifact not in pending:
-                Path(receipt).touch()
-        aliases = {name: ids for name, ids in plan.targets.items() if name not in self.by_name}
-        super().__init__(
-            jobs=[self._rule(job) for job in plan.jobs.values()],
-            shelf=str(plan.folder / ".inputs"),
-            links=plan.links,
-            aliases={name: [self.receipts[artifact] for artifact in ids] for name, ids in aliases.items()},
-            wanted=[self.receipts[artifact] for artifact, job in plan.jobs.items() if job.wanted],
-            awaited={artifact: self.receipts[artifact] for artifact in plan.links.values() if artifact in pending},
-        )
-
-    def _rule(self, job: Job) -> Rule:
-        spec, receipt, site, log = job.spec, self.receipts[job.spec.id], self.site, self.plan.log(job)
-        rule = Rule(spec.name, spec.step, receipt, "", str(log), cpus(spec), job.on_submit_host, {})
-        rule.done = spec.id not in self.pending
+        self._make_folder(self.folder)
+        for name in self.by_name:  # In order, so that no receipt is older than those it follows.
+            if name not in self.to_run:
+                self._receipt(name).touch()
+        receipts = {artifact: str(self._receipt(job.spec.name)) for artifact, job in plan.jobs.items()}
         # A finished job stays finished when a download or a removed merge is made again for another.
-        rule.needs = [self.receipts[need] for need in job.needs if not (rule.done and need in self.pending)]
-        if job.on_submit_host:
-            spec.site = None
-        # Named by content, so that a later run never changes what a queued job will read.
-        name = f"{spec.name}-{self.folder.name if job.provisional else hash_value(spec.model_dump_json())[:8]}.json"
-        self.spec_files[spec.name] = file = self.plan.folder / "specs" / name
+        needs = {
+            artifact: [need for need in job.needs if artifact in pending or need not in pending]
+            for artifact, job in plan.jobs.items()
+        }
+        needs = direct_needs(needs | {"all": [artifact for artifact, job in plan.jobs.items() if job.wanted]})
+        aliases = {name: ids for name, ids in plan.targets.items() if name not in self.by_name}
+        linked = [artifact for artifact in plan.links.values() if artifact in pending]
+        super().__init__(
+            jobs=[self._rule(job, [receipts[need] for need in needs[artifact]]) for artifact, job in plan.jobs.items()],
+            module_inputs_dir=str(plan.folder / ".inputs"),
+            links=plan.links,
+            aliases={name: [receipts[artifact] for artifact in ids] for name, ids in aliases.items()},
+            last_receipts=[receipts[artifact] for artifact in needs["all"]],
+            pending_receipts={artifact: receipts[artifact] for artifact in linked} if is_module else {},
+        )
+        self.run_on(planning.executor)
 
-        def once_chosen(wildcards: Any) -> str:
+    def _make_folder(self, folder: Path) -> None:
+        self.traces += [parent for parent in [*reversed(folder.parents), folder] if not parent.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def _receipt(self, name: str) -> Path:
+        return self.folder / name
+
+    def _attempts(self, job: Job) -> Attempts:
+        spec = job.spec
+        return Attempts(spec.name, outcome_file(self._receipt(spec.name)), spec.progress_file, self.plan.log(job))
+
+    def _rule(self, job: Job, needs: list[str]) -> Rule:
+        name = job.spec.name
+
+        def spec_file(wildcards: object) -> str:
             """Snakemake asks again when the job is ready to run."""
             self._follow_choices()
-            return str(file)
+            return str(self._spec_file(name))
 
-        rule.spec_file = once_chosen if job.provisional else str(file)
-        attempts = Attempts(spec.name, outcome_file(Path(receipt)), spec.progress_file, log, site is not None)
-        self.attempts[spec.name], rule.retries = attempts, Retries(attempts)
-        if site and not rule.local:
+        return Rule(
+            name=name,
+            step=job.spec.step,
+            module=STEPS[job.spec.step].module(),
+            receipt=str(self._receipt(name)),
+            spec_file=spec_file,
+            log=str(self.plan.log(job)),
+            threads=self.planning.executor.cpus(job.spec),
+            local=job.on_submit_host,
+            needs=needs,
+        )
 
-            def grown(name: str) -> Callable[..., int]:
-                return lambda wildcards, attempt: slurm_resources(spec, site, *attempts.factors.values())[name]
+    def run_on(self, executor: Executor) -> None:
+        """Fill in what each rule reserves."""
+        self.executor = executor
+        for rule in self.jobs:
+            self.attempts[rule.name].on_cluster = executor.is_cluster
+            if not rule.local and (reservation := executor.reservation(self.by_name[rule.name].spec)):
+                rule.resources = {**reservation, **{name: self._grown(rule, name) for name in ("mem_mb", "runtime")}}
 
-            rule.resources = slurm_resources(spec, site) | {name: grown(name) for name in ("mem_mb", "runtime")}
-        return rule
+    def _grown(self, rule: Rule, resource: str) -> Callable[[object, int], int | str]:
+        spec, factors = self.by_name[rule.name].spec, self.attempts[rule.name].factors
+        return lambda wildcards, attempt: self.executor.reservation(spec, factors["memory"], factors["time"])[resource]
 
-    def _write_spec(self, job: Job, name: str) -> None:
-        if not (job.provisional or self.spec_files[name].exists()):
-            with atomic(self.spec_files[name]) as file:
-                file.write(job.spec.model_dump_json(indent=2))
+    def _spec_text(self, name: str) -> str:
+        job = self.by_name[name]
+        job.spec.site = None if job.on_submit_host else self.executor.site_file
+        return job.spec.model_dump_json(indent=2)
+
+    def _spec_file(self, name: str) -> Path:
+        if name not in self.spec_files:
+            self.spec_files[name] = self.plan.folder / "specs" / f"{name}-{hash_value(self._spec_text(name))[:8]}.json"
+        return self.spec_files[name]
+
+    def _write_spec(self, name: str) -> None:
+        if not (self.by_name[name].provisional or self._spec_file(name).exists()):
+            with atomic(self._spec_file(name)) as file:
+                file.write(self._spec_text(name))
 
     def _follow_choices(self) -> None:
-        """Once a `best` is chosen, give the jobs that follow it their real specs."""
+        """Once a `best` is chosen, give the jobs that depend on it their real specs."""
         with self.updating:
-            chosen = {name for name, receipt in self.choices.items() if receipt.exists()}
-            if self.lock is None or chosen == self.chosen:
+            if self.lock is None:
                 return
-            with quiet():
-                self.chosen, self.plan = chosen, self.planner(chosen)[0]
+            first_names = {name: self.plan.same_as.get(name, name) for name in self.plan.config.best}
+            chosen = self.chosen | {name for name, first in first_names.items() if self._receipt(first).exists()}
+            if chosen == self.chosen:
+                return
+            self.chosen, self.plan = chosen, self.planning.after_choosing(chosen)
             for name in [name for name, job in self.by_name.items() if job.provisional]:
                 # A stage that turns out to equal an earlier one shares that one's check.
                 job = self.by_name[name] = self.plan.job(name if name in self.plan.targets else "preflight")
-                job.spec.site = None if job.on_submit_host else job.spec.site
                 self.attempts[name].follow(job.spec.progress_file)
-                self._write_spec(job, name)
+                self._write_spec(name)
 
-    def link_if_idle(self) -> None:
-        """Bring the links up to date now, since Snakemake calls no hook when it has nothing to do."""
-        if held := try_lock(self.plan.folder / ".lock"):
-            with held:
-                self._link()
-
-    def _link(self) -> None:
+    def _update_links(self) -> None:
+        """Link every result that is current. Being forced, or left out of this run, does not make one less so."""
         with self.updating:
             self._follow_choices()
-            made = (rule.name for rule in self.jobs if rule.done or Path(rule.receipt).exists())
-            unfinished = self.plan.jobs.keys() - {self.by_name[name].spec.id for name in made}
-            if unfinished != self.linked:
-                update_links(self.plan, unfinished)
-                self.linked = unfinished
+            finished = [name for name in self.to_run if self._receipt(name).exists()]
+            if len(finished) == self.linked_after:
+                return
+            self.linked_after = len(finished)
+            plan = self.planning.unforced() if self.planning.forced else self.plan
+            unknown = {artifact: job.spec for artifact, job in plan.jobs.items() if artifact not in self.current}
+            current = {artifact for artifact, spec in unknown.items() if is_current(spec)}
+            self.current |= current.intersection(self.by_name[name].spec.id for name in finished)
+            update_links(plan, unknown.keys() - current)
 
     def result(self, path: str) -> str:
         link = Path(super().result(path))
-        if link.parent.name not in self.awaited and not link.is_symlink():
-            link.parent.mkdir(parents=True, exist_ok=True)
+        if link.parent.name not in self.pending_receipts and not link.is_symlink():
+            self._make_folder(link.parent)
             link.symlink_to(self.target(link.name))
+            self.traces.append(link)
         return str(link)
 
     def target(self, flattened: str) -> str:
-        """What such a link leads to, now that its result is finished."""
+        """What a link of `result` leads to, now that the result is finished."""
         self._follow_choices()
-        link = self.link_of(path := flattened.replace("+", "/"))
-        stored = (self.plan.store.root / self.plan.links[link]).resolve() / Path(path).relative_to(link)
-        return os.path.relpath(stored, Path(self.shelf).resolve() / "kind" / "id")
+        link, inside = split_result_path(flattened.replace("+", "/"), self.links)
+        stored = (self.plan.store.root / self.plan.links[link]).resolve() / inside
+        return os.path.relpath(stored, Path(self.module_inputs_dir).resolve() / "kind" / "id")
 
-    def start(self) -> None:
-        """Called before the first job."""
-        # A container has packages of its own, which the pre-flight job checks from inside it.
-        contained = self.site and (self.site.container or self.site.srun_options)
-        jobs = [self.plan.jobs[artifact] for artifact in sorted(self.pending)]
-        specs = [job.spec for job in jobs if job.on_submit_host or not contained]
-        if missing := [line for spec in specs for line in missing_packages(spec)]:
-            raise UserError("\n".join(dict.fromkeys(missing)))
-        self.lock = try_lock(self.plan.folder / ".lock")
+    def reported_files(self) -> list[ReportedFile]:
+        if not self.is_reporting:
+            return []
+        plan = self.planning.unforced()
+        return [
+            ReportedFile(str(file), link.partition("/")[0], {"result": link, "file": file.name})
+            for link, artifact in plan.links.items()
+            if is_current(plan.jobs[artifact].spec)
+            for pattern in STEPS[plan.jobs[artifact].spec.step].reported
+            for file in sorted((plan.store.root / artifact).glob(pattern))
+        ]
+
+    def begin(self) -> None:
+        """Called when Snakemake is to run jobs, and not only to look, even if it then finds nothing to do."""
+        self.traces.clear()
+        self.planning.sources.save()
+        if held := lock_within(self.plan.folder / ".lock", LOCK_PATIENCE):
+            with held:
+                self._update_links()
+        for name, first in self.plan.same_as.items():
+            if name in self.plan.config.stages:
+                say(f"{name}: same as {first}")
+
+    def wait_for_earlier_runs(self, rule_name: Callable[[str], str]) -> bool:
+        """Take the experiment's lock, and outlast the Slurm jobs of a run that was killed. True if there were any."""
+        self.lock = lock_within(self.plan.folder / ".lock", LOCK_PATIENCE)
         if self.lock is None:
             raise UserError(
                 f"Another run of '{self.plan.config.name}' is live in {self.plan.folder}. Wait, or stop it."
             )
-        self._outlast_earlier_runs()
-        (self.folder / ".started").touch()
-        logging.getLogger("snakemake.logging").addHandler(Submissions(self.folder / ".started"))
-        (self.plan.folder / "logs").mkdir(exist_ok=True)
-
-        frozen = []
-        for rule in self.jobs:
-            self._write_spec(job := self.by_name[rule.name], rule.name)
-            resources = slurm_resources(job.spec, self.site) if self.site and not rule.local else {}
-            plain = {"spec_file": str(self.spec_files[rule.name]), "resources": resources, "needs": [], "retries": 0}
-            frozen.append(vars(rule) | plain)
-        write_json(self.folder / ".rules.json", {"jobs": frozen, "shelf": self.shelf, "links": self.links})
-        os.environ[FROZEN] = str(self.folder.absolute() / ".rules.json")
-        self.watcher = Watcher({rule.name: Path(rule.log) for rule in self.jobs if not rule.done}, self._link)
-        self.watcher.start()
-
-    def _outlast_earlier_runs(self) -> None:
-        """Wait for the Slurm jobs of a run that was killed, then plan again with what they have made."""
         abandoned = [marker.parent for marker in self.folder.parent.glob("*/.started")]
-        names = {self.rule_name(rule.name) for rule in self.jobs if not rule.done}
-        submitted = submitted_jobs(self.plan.folder)
+        submitted, names = submitted_jobs(self.plan.folder), set(map(rule_name, self.to_run))
         if jobs := live_jobs(submitted, names):
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Snakemake's handler would wait for this hook.
             say(f"An earlier run left Slurm jobs {', '.join(jobs)}. Waiting for them; `scancel` ends the wait.")
             while live_jobs(submitted, names):
                 time.sleep(5)
-            shutil.rmtree(self.folder)
-            os.execv(sys.executable, sys.orig_argv)
-        for folder in abandoned:
-            shutil.rmtree(folder, ignore_errors=True)
+        if not live_jobs(submitted):  # Jobs that this run has no need of may still read their folder.
+            for folder in abandoned:
+                shutil.rmtree(folder, ignore_errors=True)
+        return bool(jobs)
 
-    def finish(self, succeeded: bool) -> None:
-        """Called after the last job."""
-        if self.watcher is None:
-            return
-        self.watcher.stop()
+    def check_packages(self) -> None:
+        jobs = [self.by_name[name] for name in sorted(self.to_run)]
+        # A container has packages of its own, which the preflight job checks from inside it.
+        specs = [job.spec for job in jobs if job.on_submit_host or not self.executor.has_own_packages]
+        if missing := [line for spec in specs for line in missing_packages(spec)]:
+            raise UserError("\n".join(dict.fromkeys(missing)))
+
+    def start(self, names: set[str]) -> Path:
+        """Called before the first of the jobs `names`. Returns the file of frozen rules that cluster jobs read."""
+        (self.folder / ".started").touch()
+        (self.plan.folder / "logs").mkdir(exist_ok=True)
+        frozen = []
+        for rule in self.jobs:
+            self._write_spec(rule.name)
+            reservation = {} if rule.local else self.executor.reservation(self.by_name[rule.name].spec)
+            plain = replace(
+                rule, spec_file=str(self._spec_file(rule.name)), resources={**reservation}, needs=[], retries=0
+            )
+            frozen.append(asdict(plain))
+        file = self.folder.absolute() / ".rules.json"
+        write_json(file, {"jobs": frozen, "module_inputs_dir": self.module_inputs_dir, "links": self.links})
+        views = {rule.name: JobView(LogReader(Path(rule.log), 0)) for rule in self.jobs if rule.name in names}
+        self.terminal = Terminal(views, self._each_round, shows_counts=not self.is_module)
+        self.terminal.start()
+        return file
+
+    def job_started(self, name: str) -> None:
+        if self.terminal and (view := self.terminal.jobs.get(name)):
+            view.phase = "queued" if self.executor.is_cluster and not self.by_name[name].on_submit_host else "running"
+            self.terminal.active[name] = view
+
+    def job_submitted(self, slurm_id: str) -> None:
+        """Written down for a later run to find, if this one is killed."""
+        with (self.folder / ".started").open("a") as file:
+            print(slurm_id, file=file)
+
+    def _each_round(self) -> None:
+        assert self.terminal
+        for name, view in list(self.terminal.active.items()):
+            if self._receipt(name).exists():
+                view.phase = "done"
+            elif self.attempts[name].final_error:
+                view.phase = "failed"
+        self._update_links()
+
+    def finish(self, succeeded: bool, interrupted: bool) -> str:
+        """Called after the last job. Prints the results, and returns what went wrong."""
+        if self.terminal is None:
+            return ""
+        self.terminal.stop()
         if succeeded:
             (self.folder / ".started").unlink()
-        if succeeded or (self.plan.folder / "report").exists():  # A gate fails the run after everything is made.
-            print(summarize(self.plan.folder, list(self.plan.links)), flush=True)
-        for attempts in self.attempts.values():
-            if attempts.final_error:
-                print(f"\n{attempts.final_error}\n", file=sys.stderr, flush=True)
+        errors = [attempts.final_error for attempts in self.attempts.values() if attempts.final_error]
+        if interrupted and not succeeded:
+            errors = [self._how_to_go_on(self.terminal)]
+        # A gate fails the run after everything is made.
+        elif succeeded or (self._receipt("report").exists() and "gates" in self.to_run and errors):
+            print("".join(step.summary(self.plan) for step in steps_in_order()), flush=True)
+        for error in errors:
+            print(f"\n{error}", file=sys.stderr, flush=True)
+        return "\n\n".join(errors)
 
-    def _tidy(self) -> None:
+    def _how_to_go_on(self, terminal: Terminal) -> str:
+        saved = [f"{len(terminal.named('done'))} of {counted(len(terminal.jobs), 'job')} finished"]
+        for name in terminal.named("running") + terminal.named("failed"):
+            progress = read_json_or(self.by_name[name].spec.progress_file, None)
+            if self.executor.is_cluster and not self.by_name[name].on_submit_host:
+                saved.append(f"{name} saving as Slurm cancels it")
+            elif isinstance(progress, dict):
+                saved.append(f"{name} saved at step {progress['step']}")
+            elif progress is not None:
+                saved.append(f"part of {name} saved")
+        return f"Stopped with {' and '.join(saved)}; run the same command again to go on from there."
+
+    def close(self) -> None:
+        """Called whenever Snakemake ends, whatever it was asked to do."""
+        if self.terminal:
+            self.terminal.stop()
+        if self.lock:
+            self.lock.close()
         # The folder of a run that did not succeed stays, since jobs that outlive it still use it.
         if not (self.folder / ".started").exists():
             shutil.rmtree(self.folder, ignore_errors=True)
+        for trace in reversed(self.traces):
+            with suppress(OSError):  # Another run has put something into it.
+                trace.unlink() if trace.is_symlink() else trace.rmdir()

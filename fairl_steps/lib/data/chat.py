@@ -1,5 +1,6 @@
 """Rows to tokens. Training, inference and evaluation all come through here, so they cannot disagree."""
 
+import copy
 import json
 import os
 import re
@@ -7,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Self
 
 from jinja2 import TemplateError
 
@@ -17,6 +18,10 @@ from fairl_steps.lib.data.messages import Message, as_turns, before_reply, conve
 from fairl_steps.lib.data.stored import RAW
 from fairl_steps.lib.data.values import Dropped, Row
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Tools = list[Message] | None
 # Some templates print today's date, which would make every day's tokens differ.
 TEMPLATE_DATE = datetime(2024, 7, 26)
 
@@ -44,7 +49,7 @@ def _letters(text: str) -> str:
 class Chat:
     """A tokenizer with its chat template, if it has one."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.tokenizer = tokenizer
         self.notes: Counter[str] = Counter()
         self.adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
@@ -54,6 +59,12 @@ class Chat:
             t.content for n, t in added.items() if (t.special and n != tokenizer.unk_token_id) or n == self.end_of_turn
         ]
         self.special = re.compile("|".join(map(re.escape, marks)) or "(?!)")
+
+    def noting(self, notes: Counter[str]) -> Self:
+        """A copy that counts its remarks on rows in `notes`."""
+        chat = copy.copy(self)
+        chat.notes = notes
+        return chat
 
     def _end_of_turn(self) -> int:
         """The token that the template closes a reply with, or else the EOS."""
@@ -71,7 +82,7 @@ class Chat:
                 return int(token)
         raise UserError("the tokenizer has no EOS token, so a reply could never end.")
 
-    def render(self, messages: list[Message], tools: Any = None, ask: bool = False) -> str:
+    def render(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
         try:
             template = _dated(self.tokenizer.get_chat_template(tools=tools))
             text: str = self.tokenizer.apply_chat_template(
@@ -127,7 +138,7 @@ class Chat:
             )
         return messages
 
-    def ask(self, messages: list[Message], tools: Any) -> str:
+    def ask(self, messages: list[Message], tools: Tools) -> str:
         if not messages:
             raise Dropped("begins with the assistant's turn")
         text = self.render(messages, tools, ask=True)
@@ -174,7 +185,7 @@ class Chat:
             raise Dropped("no reply to train on")
         return sequences
 
-    def _exchange(self, messages: list[Message], tools: Any) -> Sequence:
+    def _exchange(self, messages: list[Message], tools: Tools) -> Sequence:
         prompt, whole = self.ask(messages[:-1], tools), self.render(messages, tools)
         # Where the template's cue for a reply is not how it writes a finished one, the reply begins where they part.
         parting = len(os.path.commonprefix([prompt, whole]))
@@ -202,7 +213,7 @@ class Chat:
         self._check_kept([turn for turn in messages[:-1] if turn["role"] != "assistant"] + messages[-1:], None, text)
         return self.encode(text)
 
-    def _check_kept(self, messages: list[Message], tools: Any, text: str) -> None:
+    def _check_kept(self, messages: list[Message], tools: Tools, text: str) -> None:
         pieces = [(f"{m['role']} message", piece) for m in messages for piece in re.split("</?think>", m["content"])]
         pieces += [("tool call", call["function"]["name"]) for m in messages for call in m.get("tool_calls", [])]
         pieces += [("tool", tool["function"].get("name", "")) for tool in tools or []]

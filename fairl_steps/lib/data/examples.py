@@ -1,26 +1,31 @@
 """What each method trains on: a row's token sequences, cut to `max_length`, with every loss counted."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Self, TypeVar
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.settings.sources import Data
+from fairl_steps.core.specs import DataRef
 from fairl_steps.lib.data.chat import Chat, Sequence
-from fairl_steps.lib.data.messages import says_nothing
+from fairl_steps.lib.data.messages import Message, says_nothing
 from fairl_steps.lib.data.stored import ORIGIN, RAW, own_columns
-from fairl_steps.lib.data.values import Dropped, Row
+from fairl_steps.lib.data.values import Dropped, Row, RowCounts
 
 TOO_LONG = "longer than max_length"
 
 
 @dataclass
 class Example:
-    """The unit that `batch_size` counts: sequences that stay together in a forward pass."""
+    """The unit that `batch_size` counts: sequences that stay together in a forward pass.
+
+    A method that needs more of a row adds fields in a subclass. They are stored as JSON.
+    """
 
     sequences: list[Sequence]
-    extra: dict[str, Any] = field(default_factory=dict)
+    # The fields that stored records have under another name.
+    stored_as: ClassVar[dict[str, str]] = {}
 
     @property
     def trained_tokens(self) -> int:
@@ -28,11 +33,60 @@ class Example:
 
     def to_record(self) -> dict[str, Any]:
         ids, trained = [s.ids for s in self.sequences], [s.trained for s in self.sequences]
-        return {"ids": ids, "trained": trained, "extra": json.dumps(self.extra)}
+        others = {self.stored_as.get(name, name): value for name, value in vars(self).items() if name != "sequences"}
+        return {"ids": ids, "trained": trained, "extra": json.dumps(others)}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Example":
-        return cls(list(map(Sequence, record["ids"], record["trained"])), json.loads(record["extra"]))
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        fields = {stored: name for name, stored in cls.stored_as.items()}
+        others = {fields.get(name, name): value for name, value in json.loads(record["extra"]).items()}
+        return cls(list(map(Sequence, record["ids"], record["trained"])), **others)
+
+
+@dataclass
+class Pair(Example):
+    """The sequences of a chosen and a rejected reply."""
+
+    reference_log_probs: list[float] | None = None
+
+
+@dataclass
+class Prompt(Example):
+    """One sequence, which the policy is to go on from."""
+
+    row: Row
+    origin: str
+    # False if the prompt holds its own markup.
+    chat: bool
+
+
+@dataclass
+class Trajectory(Example):
+    """One sequence: a prompt, and the ids that the policy sampled after it, which are marked as trained."""
+
+    stored_as: ClassVar = {
+        "sampler_log_probs": "sampled",
+        "reference_log_probs": "reference",
+        "old_log_probs": "old",
+        "token_advantages": "advantages",
+    }
+
+    # The number of its prompt in the rollout.
+    group: int
+    text: str = ""
+    # False if it was cut off at `max_new_tokens`.
+    ended: bool = True
+    # `reward`, and each part of it as `rewards/<name>`.
+    scores: dict[str, float] = field(default_factory=dict)
+    # GRPO's, which all its tokens share.
+    advantage: float = 0.0
+    # The rest have one entry for each sampled token, or none where the method has no need of them.
+    sampler_log_probs: list[float] | None = None
+    reference_log_probs: list[float] = field(default_factory=list)
+    old_log_probs: list[float] = field(default_factory=list)
+    old_values: list[float] = field(default_factory=list)
+    token_advantages: list[float] = field(default_factory=list)
+    returns: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -43,8 +97,9 @@ class Encoding:
     overlong: str = "drop"
 
 
-# Each method's trainer names one.
-Encoder = Callable[[Row, Data, Chat, Encoding], list[Example]]
+E = TypeVar("E", bound=Example)
+# Turns a row into examples, or raises `Dropped`. Each method's trainer names one.
+Encoder = Callable[[Row, Data, Chat, Encoding], list[E]]
 
 
 def lacks(row: Row, what: str) -> UserError:
@@ -93,24 +148,24 @@ def demonstration(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[
         if says_nothing(reply := row[role]):
             raise Dropped(f"empty {role}")
         if role != "completion":
-            chat.notes[f"trained on `{role}`, for want of a completion"] += 1
+            chat.notes[f"trained on `{role}`, since the row has no completion"] += 1
     return [Example(fitted(chat.sequences(row, data, reply), chat, encoding))]
 
 
-def _sides(row: Row) -> list[Any]:
+def _sides(row: Row) -> list[str | list[Message]]:
     if not row.get("chosen"):
         raise lacks(row, "`chosen` and `rejected`")
     return [row["chosen"], row["rejected"]]
 
 
-def preference(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Example]:
+def preference(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Pair]:
     sides = [chat.sequences(row, data, reply) for reply in _sides(row)]
     if any(len(side) > 1 for side in sides):
         raise Dropped("a reply has several turns, and the template rewrites the earlier ones")
     pair = fitted([side[0] for side in sides], chat, encoding)
     if len(pair) < 2 or pair[0].ids == pair[1].ids:
         raise Dropped("the sides do not differ within max_length")
-    return [Example(pair)]
+    return [Pair(pair)]
 
 
 def comparison(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Example]:
@@ -120,11 +175,27 @@ def comparison(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Exa
     return [Example(fitted([Sequence.of(ids[:-1], ids[-1:]) for ids in (chosen, rejected)], chat, encoding))]
 
 
-def prompt(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Example]:
+def prompt(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Prompt]:
     if not (row.get("prompt") or row.get("messages")):
         raise lacks(row, "a `prompt` or `messages`")
     ids = chat.prompt(row, data)
     if len(ids) > encoding.max_length:
         raise Dropped("the prompt and max_new_tokens are longer than max_length")
-    extra = {"row": own_columns(row), "origin": row[ORIGIN], "chat": data.chat and not row.get(RAW)}
-    return [Example([Sequence.of(ids, [])], extra)]
+    return [Prompt([Sequence.of(ids, [])], own_columns(row), row[ORIGIN], data.chat and not row.get(RAW))]
+
+
+def encode_rows(
+    rows: Iterable[Row], data: DataRef, chat: Chat, encode: Encoder[E], encoding: Encoding, tally: RowCounts
+) -> Iterator[tuple[Row, list[E]]]:
+    """Each row that can be used, with its examples. The others are counted in `tally`."""
+    chat = chat.noting(tally.notes)
+    for row in rows:
+        tally.rows_read += 1
+        try:
+            examples = encode(row, data.settings, chat, encoding)
+        except Dropped as reason:
+            tally.drop(str(reason), row[ORIGIN])
+        except UserError as error:
+            raise UserError(f"data.{data.name} ({row[ORIGIN]}): {error}") from None
+        else:
+            yield row, examples

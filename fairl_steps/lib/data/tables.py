@@ -61,7 +61,7 @@ def csv_records(
         with suppress(UserError):
             for _, cells in islice(_parse(path, encoding, delimiter=candidate), SEARCHED_FOR_HEADER):
                 found.append(cells)
-        return max(((fit(cells), cells) for cells in found), key=lambda pair: (pair[0], len(pair[1]) * (not pair[0])))
+        return max(((fit(cells), cells) for cells in found), key=lambda pair: (pair[0], 0 if pair[0] else len(pair[1])))
 
     candidates = [separator] if separator else list("\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
     found = {candidate: best(candidate) for candidate in candidates}

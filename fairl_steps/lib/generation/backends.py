@@ -1,16 +1,17 @@
 """The one interface through which rollouts, inference and evaluation generate text, and its built-in back end."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.lib.generation.next_token import Request, pick
 from fairl_steps.lib.generation.sampler import Sampler
-from fairl_steps.lib.prefix.forward import is_shared, padded
+from fairl_steps.lib.prefix.batches import padded
+from fairl_steps.lib.prefix.forward import is_shared
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Backend(Protocol):
 
 @dataclass
 class BuiltIn:
-    model: Any
+    model: PreTrainedModel
     settings: Sampling
     stops: list[int]
     budget: int

@@ -5,10 +5,9 @@ worked out once in a step, and everything is kept in the shape that the products
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fairl_steps.lib.prefix.attention import Options, capped
 
@@ -30,11 +29,11 @@ class Cache:
     def __init__(self, slots: int, replies: int, prompt_size: int, reply_size: int) -> None:
         self.slots, self.replies, self.prompt_size, self.reply_size = slots, replies, prompt_size, reply_size
         # By layer, keys and values: [slots * key heads, tokens, size] and [cells, tokens, size].
-        self.of_prompts: dict[Any, list[Tensor]] = {}
-        self.of_replies: dict[Any, list[Tensor]] = {}
+        self.of_prompts: dict[nn.Module, list[Tensor]] = {}
+        self.of_replies: dict[nn.Module, list[Tensor]] = {}
 
-    def store_prompts(self, layer: Any, key: Tensor, value: Tensor, places: Tensor) -> None:
-        """`places` has three rows: for each token of the prompts its slot, its position and its node."""
+    def store_prompts(self, layer: nn.Module, key: Tensor, value: Tensor, places: Tensor) -> None:
+        """`key` and `value` are [nodes, key heads, size]. `places` is [3, prompt tokens]: slot, position and node."""
         heads, size = key.shape[1:]
         if layer not in self.of_prompts:
             self.of_prompts[layer] = list(key.new_zeros(2, self.slots * heads, self.prompt_size, size))
@@ -44,11 +43,14 @@ class Cache:
             cached.unflatten(0, (-1, heads))[slot, :, position] = states[node]
 
     def begin_step(self, rows: Tensor, to_prompt: Tensor, to_reply: Tensor) -> None:
-        """`rows` has each row's slot, reply and place in it. The others have, for each slot in use, how far back each
-        cached token lies, which is negative where there is none."""
+        """`rows` is [3, live replies]: each one's slot, its number in the slot, and the position of its new token.
+
+        `to_prompt` and `to_reply` are [slots in use, cached tokens]: the distance from the new token back to each
+        cached one, which is negative where the cache holds no token.
+        """
         self.rows, self.widths = rows, [to_prompt.shape[1], to_reply.shape[1]]
         self.distance = torch.cat([to_prompt, to_reply], 1)
-        self.places: dict[Any, Places] = {}
+        self.places: dict[tuple[int, int | None, torch.device], Places] = {}
 
     def _places(self, key: Tensor, window: int | None) -> Places:
         heads = key.shape[1]
@@ -60,7 +62,8 @@ class Cache:
             self.places[kind] = Places(cells.flatten(), (cells * self.reply_size + position).flatten(), hidden)
         return self.places[kind]
 
-    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        """All four tensors are [live replies, heads, size]."""
         places, size, group = self._places(key, options.window), key.shape[2], query.shape[1] // key.shape[1]
         for cached, states in zip(self.of_replies[layer], (key, value), strict=True):
             cached.view(-1, size).index_copy_(0, places.tokens, states.reshape(-1, size))
@@ -70,7 +73,7 @@ class Cache:
         reply_keys, reply_values = (cached[:cells, : self.widths[1]] for cached in self.of_replies[layer])
         queries = query.new_zeros(cells, group, size).index_copy_(0, places.cells, queries * options.scale)
         # All of a slot's replies meet their prompt in one product.
-        to_prompt = torch.bmm(queries.view(prompts, -1, size), prompt_keys.mT)
+        to_prompt = torch.bmm(queries.view(prompts, -1, size), prompt_keys.mT)  # [prompts, replies * group, tokens]
         to_reply = torch.bmm(queries, reply_keys.mT).view(prompts, -1, self.widths[1])
         scores = capped(torch.cat([to_prompt, to_reply], 2), options.softcap)
         scores.masked_fill_(places.hidden, torch.finfo(scores.dtype).min)

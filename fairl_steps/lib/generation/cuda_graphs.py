@@ -1,13 +1,13 @@
 """CUDA graphs. Making one token takes a GPU less time than Python needs to launch its kernels one by one."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 
-def can_use_cuda_graphs(model: Any) -> bool:
+def can_use_cuda_graphs(model: PreTrainedModel) -> bool:
     """Whether a pass launches the same kernels whatever its tokens are, and all on one GPU."""
     routed = hasattr(model.config, "output_router_logits") or getattr(model, "is_quantized", False)
     return bool(model.device.type == "cuda" and not routed and len({w.device for w in model.parameters()}) == 1)
@@ -19,7 +19,7 @@ class CudaGraphRunner:
     def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
         self.function, self.device = function, device
         self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        self.recordings: dict[Any, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+        self.recordings: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
 
     def _record(self, inputs: list[Tensor]) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]:
         graph = torch.cuda.CUDAGraph()

@@ -13,7 +13,7 @@ from fairl_steps.core.files import hash_value, json_line, read_whole_lines, writ
 from fairl_steps.core.progress import Progress, say
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.services import Endpoint, expand
-from fairl_steps.core.specs import TaskSpec
+from fairl_steps.core.specs import Spec
 from fairl_steps.lib.data.messages import Message, as_turns, before_reply, conversation
 from fairl_steps.lib.data.stored import ORIGIN
 from fairl_steps.lib.data.values import Row
@@ -39,8 +39,8 @@ def _body(endpoint: Endpoint, settings: Sampling, row: Row) -> dict[str, Any]:
         "tools": row.get("tools"),
         "max_tokens": settings.max_new_tokens,
         "temperature": settings.temperature,
-        "logprobs": getattr(settings, "confidence", False) or None,
-        **{theirs: getattr(settings, ours) for ours, theirs in OPTIONAL.items() if settings.changed(ours)},
+        "logprobs": settings.wants_confidence or None,
+        **{theirs: dict(settings)[ours] for ours, theirs in OPTIONAL.items() if settings.changed(ours)},
     }
 
 
@@ -60,14 +60,16 @@ def _read(reply: Any, confidence: bool) -> Row:
     return sample
 
 
-def _earlier_replies(spec: TaskSpec) -> dict[tuple[int, int], Row]:
+def _earlier_replies(spec: Spec) -> dict[tuple[int, int], Row]:
     file = spec.work / "replies.jsonl"
     lines = read_whole_lines(file)
     write_jsonl(file, lines)
     return {(row, number): sample for row, number, sample in lines}
 
 
-def ask(spec: TaskSpec, endpoint: Endpoint, settings: Sampling, rows: list[Row], samples: int) -> list[list[Row]]:
+def ask(
+    spec: Spec, endpoint: Endpoint, settings: Sampling, rows: list[Row], samples: int, job_seed: int
+) -> list[list[Row]]:
     """For each row, its samples."""
     client = Client(
         endpoint,
@@ -87,11 +89,11 @@ def ask(spec: TaskSpec, endpoint: Endpoint, settings: Sampling, rows: list[Row],
     def fetch(row: int, number: int) -> None:
         if stopping.is_set():
             return
-        seed = int(hash_value([spec.seed, row, number])[:7], 16) if settings.temperature else None
+        seed = int(hash_value([job_seed, row, number])[:7], 16) if settings.temperature else None
         body = _body(endpoint, settings, rows[row]) | {"seed": seed} | client.extra_body
         body = {name: value for name, value in body.items() if value is not None}
         try:
-            sample = client.post(body, lambda reply: _read(reply, getattr(settings, "confidence", False)))
+            sample = client.post(body, lambda reply: _read(reply, settings.wants_confidence))
         except Failure as failure:
             stopping.set()
             raise type(failure)(f"{rows[row].get(ORIGIN, f'question {row + 1}')}: {failure}") from None

@@ -24,7 +24,11 @@ class Request:
 def pick(
     logits: Tensor, settings: Sampling, stops: list[int], made: Tensor, seen: Tensor | None, draws: Tensor
 ) -> Tensor:
-    """`made` counts each reply's tokens so far, and `seen` marks the vocabulary that it and its prompt hold."""
+    """Each reply's next token.
+
+    `logits` is [replies, vocabulary], and so is `seen`, which marks the tokens that a reply or its prompt holds.
+    `made` and `draws` are [replies]: the number of its tokens so far, and a uniform random number.
+    """
     logits = logits.float()
     if seen is not None:
         penalty = settings.repetition_penalty

@@ -5,10 +5,10 @@ takes the next prompt.
 """
 
 from collections import deque
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.lib.generation.cache import Cache
@@ -21,16 +21,22 @@ from fairl_steps.lib.prefix.tree import fold, pack_by_token_budget
 
 
 class Sampler:
-    def __init__(self, model: Any, requests: list[Request], replies: int, settings: Sampling, stops: list[int]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, requests: list[Request], replies: int, settings: Sampling, stops: list[int]
+    ) -> None:
         self.model, self.requests, self.settings, self.stops = model, requests, settings, stops
         slots = min(len(requests), max(1, settings.concurrency // replies))
         self.cache = Cache(slots, replies, max(len(request.prompt) for request in requests), settings.max_new_tokens)
         self.results: list[list[list[int]]] = [[[] for _ in range(replies)] for _ in requests]
+        # For each slot, the index of its request.
         self.holder = [0] * slots
+        # [slots, replies]: whether each reply goes on, and its last token.
         self.live = torch.zeros(slots, replies, dtype=torch.bool)
         self.last = torch.zeros(slots, replies, dtype=torch.long)
+        # [slots]: the tokens of each one's prompt, and those that its replies have so far.
         self.prompt_lengths, self.made = torch.zeros(2, slots, dtype=torch.long)
         self.draws = torch.ones(slots, replies, settings.max_new_tokens)
+        # [slots, replies, vocabulary]: the tokens that a repetition penalty applies to.
         self.seen: Tensor | None = None
         self.graph_runner: CudaGraphRunner | None = None
         if settings.repetition_penalty != 1:
@@ -74,7 +80,7 @@ class Sampler:
         all_places = torch.cat(places, 1).to(backbone.device)
         over_tree = TreeAttention(tree, backbone.attention_kernel, backbone.device)
 
-        def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             self.cache.store_prompts(layer, key, value, all_places)
             return over_tree(layer, query, key, value, options)
 

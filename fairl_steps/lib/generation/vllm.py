@@ -1,16 +1,14 @@
 """vLLM as a back end: in the job's own process for inference, and through TRL for rollouts, which need new weights."""
 
-import json
 import os
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import requests as http
@@ -23,12 +21,15 @@ from fairl_steps.core.store.locks import die_with_parent
 from fairl_steps.lib.generation.backends import Reply
 from fairl_steps.lib.generation.next_token import Request
 
+if TYPE_CHECKING:
+    from trl.generation.vllm_generation import VLLMGeneration
+
 # What torchrun tells its workers would make the server join the trainers' process group.
 TORCHRUN = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
 class Offline:
-    def __init__(self, folder: Path, settings: Sampling, stops: list[int], **engine: Any) -> None:
+    def __init__(self, folder: Path, settings: Sampling, stops: list[int], **engine: object) -> None:
         from vllm import LLM
 
         # "vllm" keeps the model's own generation settings out.
@@ -38,8 +39,7 @@ class Offline:
     def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
         from vllm import SamplingParams
 
-        names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-        common = {name: getattr(self.settings, name) for name in names}
+        common = self.settings.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
         common |= {"max_tokens": self.settings.max_new_tokens, "min_tokens": self.settings.min_new_tokens}
         seeds = [int(np.random.SeedSequence(request.seed).generate_state(1)[0]) for request in requests]
         outputs = self.engine.generate(
@@ -54,7 +54,7 @@ class Offline:
 class ThroughTrl:
     """`generation` is the trainer's `VLLMGeneration`. Every rank has to call, even with no requests."""
 
-    generation: Any
+    generation: "VLLMGeneration"
 
     def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
         self.generation.sync_weights()
@@ -67,17 +67,17 @@ class ThroughTrl:
         return [flat[n : n + replies] for n in range(0, len(flat), replies)]
 
 
-def server_command(folder: Path, port: int, gpus: int, options: list[str]) -> list[str]:
-    return [
-        *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder)),
-        *("--host", "127.0.0.1", "--port", str(port), "--tensor-parallel-size", str(gpus)),
-        *("--weight-transfer-config", json.dumps({"backend": "nccl"}), "--logprobs-mode", "processed_logprobs"),
-        *("--max-logprobs", "100", "--enable-scale-out", "--generation-config", "vllm", *options),
-    ]
+def server_command(folder: Path, port: int, gpus: int, options: Mapping[str, object]) -> list[str]:
+    """`options` are those of `trl vllm-serve`."""
+    from trl.scripts.vllm_serve import ScriptArguments, build_command
+
+    arguments = ScriptArguments(str(folder), host="127.0.0.1", port=port, tensor_parallel_size=gpus, **options)
+    # This keeps the model's own generation settings out.
+    return list(build_command(arguments, ["--generation-config", "vllm"]))
 
 
 @contextmanager
-def serving(folder: Path, gpus: str, options: list[str], patience: float = 1800) -> Iterator[str]:
+def serving(folder: Path, gpus: str, options: Mapping[str, object], patience: float = 1800) -> Iterator[str]:
     """Run a server on the GPUs listed, for as long as the context lasts. Gives its address."""
     port = free_port()
     environment = {name: value for name, value in os.environ.items() if not name.startswith(TORCHRUN)}

@@ -11,6 +11,7 @@ import torch
 from peft import LoraConfig, PeftModel
 from peft.tuners.lora import Linear, LoraLayer
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from fairl_steps.core.progress import warn
 from fairl_steps.core.settings.training import Lora
@@ -21,7 +22,7 @@ from fairl_steps.lib.models.loading import grow_vocabulary, load_weights, plain_
 MOSTLY_KEPT = 0.9
 
 
-def embedding_names(model: Any) -> list[str]:
+def embedding_names(model: PreTrainedModel) -> list[str]:
     """The names of the input embeddings and, in a language model, of the output head."""
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     return [
@@ -29,7 +30,7 @@ def embedding_names(model: Any) -> list[str]:
     ]
 
 
-def untie_if_trained(model: Any, config: LoraConfig) -> None:
+def untie_if_trained(model: PreTrainedModel, config: LoraConfig) -> None:
     """Untie the head if the adapter changes it or the embeddings, or saving would drop one of the two."""
     head, touched = model.get_output_embeddings(), [*(config.modules_to_save or []), *config.target_modules]
     if head is None or head.weight is not model.get_input_embeddings().weight:
@@ -41,7 +42,7 @@ def untie_if_trained(model: Any, config: LoraConfig) -> None:
         model.all_tied_weights_keys = {}
 
 
-def lora_config(lora: Lora, model: Any, task: str | None, train_embeddings: bool = False) -> LoraConfig:
+def lora_config(lora: Lora, model: PreTrainedModel, task: str | None, train_embeddings: bool = False) -> LoraConfig:
     whole = list(dict.fromkeys(lora.modules_to_save + (embedding_names(model) if train_embeddings else [])))
     return LoraConfig(
         r=lora.r,
@@ -86,7 +87,7 @@ def lineage(model: ModelRef, store: Path) -> Lineage:
     return Lineage(stages, stages[full[-1]][0] / "model", stages[full[-1] + 1 :])
 
 
-def _attach(model: Any, folder: Path, manifest: Manifest) -> PeftModel:
+def _attach(model: PreTrainedModel, folder: Path, manifest: Manifest) -> PeftModel:
     config = LoraConfig.from_pretrained(folder / "adapter")
     if config.task_type == "CAUSAL_LM" and model.get_output_embeddings() is None:
         config.task_type = None  # A language model's adapter, under a reward model: its head does not apply.
@@ -97,13 +98,13 @@ def _attach(model: Any, folder: Path, manifest: Manifest) -> PeftModel:
         return PeftModel.from_pretrained(model, folder / "adapter", config=config, torch_device="cpu")
 
 
-def _unloaded(model: Any) -> Any:
+def _unloaded(model: PreTrainedModel) -> PreTrainedModel:
     vars(model).pop("peft_config", None)
     return model
 
 
 @torch.no_grad()
-def merge_adapter(model: Any, folder: Path, manifest: Manifest) -> tuple[Any, float]:
+def merge_adapter(model: PreTrainedModel, folder: Path, manifest: Manifest) -> tuple[PreTrainedModel, float]:
     """The merged model, and the share of the adapter's update that would survive rounding its weights to bf16."""
     adapted, kept, whole = _attach(model, folder, manifest), 0.0, 0.0
     for layer in (module for module in adapted.modules() if type(module) is Linear):
@@ -125,7 +126,7 @@ class FrozenUpdate:
         return output + (update * self.scale).to(output.dtype)
 
 
-def freeze_adapter(model: Any, folder: Path, manifest: Manifest) -> Any:
+def freeze_adapter(model: PreTrainedModel, folder: Path, manifest: Manifest) -> PreTrainedModel:
     """Keep an adapter beside quantised or 16-bit weights. Merged into them, much of it would be rounded away."""
     adapted = _attach(model, folder, manifest)
     for layer in [module for module in adapted.modules() if isinstance(module, LoraLayer)]:
@@ -148,7 +149,7 @@ def warn_of_rounding(model: ModelRef, store: Path, dtype: torch.dtype) -> None:
 
 def load_trained(
     model: ModelRef, store: Path, dtype: torch.dtype, quantize: str | None = None, merged: bool = False, **options: Any
-) -> Any:
+) -> PreTrainedModel:
     """A model as it was trained: merged where that loses nothing or `merged` demands it, else with frozen adapters."""
     chain = lineage(model, store)
     if chain.adapters and not model.merged:
@@ -163,7 +164,7 @@ def load_trained(
     return loaded
 
 
-def train_in_float32(model: Any) -> None:
+def train_in_float32(model: PreTrainedModel) -> None:
     """AdamW's small updates vanish in 16-bit weights, which is what TRL and PEFT leave some trained layers in."""
     for weight in model.parameters():
         if weight.requires_grad:
@@ -171,7 +172,7 @@ def train_in_float32(model: Any) -> None:
 
 
 @contextmanager
-def temporarily_merged(model: Any) -> Iterator[None]:
+def temporarily_merged(model: PreTrainedModel) -> Iterator[None]:
     """Merge the adapter where that rounds nothing away, for a quicker rollout. Then put back the very same weights."""
     layers = [module for module in model.modules() if type(module) is Linear and not module.merged]
     layers = [layer for layer in layers if layer.get_base_layer().weight.dtype == torch.float32]

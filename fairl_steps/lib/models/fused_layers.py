@@ -52,7 +52,7 @@ def _gated(block: Any, states: Tensor) -> Tensor:
     return block.down_proj(Gated.apply(gate, up) if gate.requires_grad else F.silu(gate) * up)
 
 
-def _adapted(layer: Any, states: Tensor) -> Tensor:
+def _adapted(layer: lora.Linear, states: Tensor) -> Tensor:
     """PEFT's forward without its float32 copy of the input, and without its passes over the output to scale and add."""
     base = layer.base_layer
     if layer.disable_adapters or layer.merged:

@@ -43,7 +43,7 @@ class AdaptedProjection(torch.autograd.Function):
         return project(states, weight, bias).addmm_(narrow, up.T)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         states, narrow, weight, down, up = context.saved_tensors
         of_narrow = (gradient @ up).mul_(context.scale)
         of_states = (gradient @ weight).addmm_(of_narrow, down) if context.needs_input_grad[0] else None
@@ -59,6 +59,6 @@ class Gated(torch.autograd.Function):
         return F.silu(gate).mul_(up)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         gate, up = context.saved_tensors
         return torch.ops.aten.silu_backward(gradient * up, gate), F.silu(gate).mul_(gradient)

@@ -13,6 +13,7 @@ from fairl_steps.core.runtime.layout import Layout
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NAMED_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def rank() -> int:
@@ -59,7 +60,7 @@ def precision(asked: str = "auto") -> str:
 
 def weight_dtype(asked: str, otherwise: str) -> torch.dtype:
     """The model's `dtype`, or for `auto` that of a precision."""
-    return DTYPES[otherwise] if asked == "auto" else getattr(torch, asked)
+    return DTYPES[otherwise] if asked == "auto" else NAMED_DTYPES[asked]
 
 
 def token_budget(asked: int | None, learning: bool = False) -> int:

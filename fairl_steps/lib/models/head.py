@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedConfig, PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
@@ -15,7 +16,7 @@ OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 LOGITS_AT_ONCE = 2**23
 
 
-def logit_transform(config: Any) -> tuple[float, float | None]:
+def logit_transform(config: PreTrainedConfig) -> tuple[float, float | None]:
     """The scale and the soft cap that an architecture applies to its logits."""
     scale = getattr(config, "logit_scale", None) or 1 / getattr(config, "logits_scaling", 1)
     return scale, getattr(config, "final_logit_softcapping", None)
@@ -30,7 +31,7 @@ class Head:
     softcap: float | None
     outputs: tuple[str, ...]
 
-    def in_tiles(self, states: Tensor, targets: Tensor) -> Any:
+    def in_tiles(self, states: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         """TRL's head, which has Triton kernels and every gradient. Its backward pass computes the logits again."""
         # A GPU needs wide tiles to be busy, and a CPU narrow ones to stay in its cache.
         width = 16384 if states.is_cuda else 4096
@@ -38,14 +39,14 @@ class Head:
         values = ChunkedLogProbFunction.apply(
             states, self.weight, self.bias, targets, *transform, self.outputs, None, None
         )
-        return values[: len(OUTPUTS)]
+        return tuple(values[: len(OUTPUTS)])
 
 
 class InOnePass(torch.autograd.Function):
     """For a frozen head on a CPU. It finds each state's gradient along with its value, so no logit is made twice."""
 
     @staticmethod
-    def forward(context: Any, states: Tensor, targets: Tensor, head: Head, learning: bool) -> Any:
+    def forward(context: Any, states: Tensor, targets: Tensor, head: Head, learning: bool) -> tuple[Tensor | None, ...]:
         factor, rows = head.scale / head.temperature, max(64, LOGITS_AT_ONCE // len(head.weight))
         found, hidden_grads = [], []
         for some, target in zip((states * factor).split(rows), targets.split(rows), strict=True):
@@ -70,7 +71,7 @@ class InOnePass(torch.autograd.Function):
         return tuple(torch.cat([values[name] for values in found]) if name in found[0] else None for name in OUTPUTS)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor | None) -> Any:
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         states, targets, hidden_grads = context.saved_tensors
         wanted = {n: gradient for n, gradient in enumerate(gradients) if gradient is not None}
         if wanted.keys() == {0}:
@@ -82,9 +83,9 @@ class InOnePass(torch.autograd.Function):
 
 
 def score_tokens(
-    model: Any, states: Tensor, targets: Tensor, temperature: float, outputs: tuple[str, ...]
+    model: PreTrainedModel, states: Tensor, targets: Tensor, temperature: float, outputs: tuple[str, ...]
 ) -> dict[str, Tensor]:
-    """For each state and its target token, the `outputs` by name."""
+    """`states` is [tokens, hidden size] and `targets` [tokens]. Gives each of the `outputs` by name, as [tokens]."""
     layer = model.get_output_embeddings()
     with maybe_gather_lm_head_ctx(layer.weight, layer.bias):
         # Tensor parallelism shards the head.
@@ -94,7 +95,7 @@ def score_tokens(
         learning = torch.is_grad_enabled()
         plain = weight.is_cpu and weight.dtype == states.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if plain and bias is None and head.softcap is None and not (learning and weight.requires_grad):
-            values = InOnePass.apply(states, targets, head, learning)
+            values: tuple[Tensor, ...] = InOnePass.apply(states, targets, head, learning)
         else:
             values = head.in_tiles(states, targets)
     return {name: value for name, value in zip(OUTPUTS, values, strict=True) if name in outputs}

@@ -1,13 +1,20 @@
 """Loads tokenizers and plain weights."""
 
 import json
-from contextlib import nullcontext
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import read_json, stamp
@@ -26,7 +33,7 @@ def _unloadable(model: ModelRef, error: Exception) -> UserError:
     return UserError(f"{model.root.path} cannot be loaded: {str(error).strip().splitlines()[0]}")
 
 
-def load_config(model: ModelRef) -> Any:
+def load_config(model: ModelRef) -> PreTrainedConfig:
     try:
         return AutoConfig.from_pretrained(model.root.folder, trust_remote_code=model.root.trust_remote_code)
     except (OSError, ValueError, KeyError) as error:
@@ -70,7 +77,7 @@ def stop_tokens(model: ModelRef, chat: Chat) -> list[int]:
     return [token for token in dict.fromkeys(stops) if token is not None]
 
 
-def context_length(config: Any) -> int | None:
+def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
@@ -86,7 +93,7 @@ def plain_folder(model: ModelRef, store: Path) -> Path:
     return snapshot_folder(store / model.stage, model.snapshot) / "model" if model.stage else model.root.folder
 
 
-def _quantization(kind: str, dtype: torch.dtype) -> Any:
+def _quantization(kind: str, dtype: torch.dtype) -> transformers.BitsAndBytesConfig:
     if kind == "int8":
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
     return transformers.BitsAndBytesConfig(
@@ -94,7 +101,7 @@ def _quantization(kind: str, dtype: torch.dtype) -> Any:
     )
 
 
-def has_score_head(config: Any) -> bool:
+def has_score_head(config: PreTrainedConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
 
 
@@ -106,8 +113,8 @@ def load_weights(
     scorer: bool = False,
     quantize: str | None = None,
     attention: str | None = None,
-    **options: Any,
-) -> Any:
+    **options: object,
+) -> PreTrainedModel:
     """A language model, or with `scorer` one that gives a single score, from a head that starts at 0 if it is new."""
     for name, planned in model.root.stamps.items():
         if not (file := model.root.folder / name).exists() or stamp(file) != planned:
@@ -148,7 +155,7 @@ def load_weights(
     return loaded
 
 
-def gathered(parameters: Any, modify: bool = False) -> Any:
+def gathered(parameters: Iterable[torch.Tensor], modify: bool = False) -> AbstractContextManager[object]:
     """A context in which parameters that ZeRO-3 has sharded are whole."""
     sharded = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
     if not sharded:
@@ -158,7 +165,7 @@ def gathered(parameters: Any, modify: bool = False) -> Any:
     return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if modify else None)
 
 
-def grow_vocabulary(model: Any, size: int) -> None:
+def grow_vocabulary(model: PreTrainedModel, size: int) -> None:
     """Make room for added tokens. Each starts as the mean of the others."""
     before = model.config.get_text_config().vocab_size
     if size > before:

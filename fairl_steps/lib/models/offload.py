@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+
+from torch import nn
 
 from fairl_steps.lib.models import hardware
 
 
 @contextmanager
-def on_device(model: Any, offload: bool) -> Iterator[None]:
+def on_device(model: nn.Module | None, offload: bool) -> Iterator[None]:
     if model is None or not offload:
         yield
         return

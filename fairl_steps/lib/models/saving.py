@@ -1,10 +1,9 @@
 """What a model needs before it is saved, and the check of what was saved."""
 
 from pathlib import Path
-from typing import Any
 
 from safetensors import safe_open
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from fairl_steps.core.errors import Failure
 from fairl_steps.core.specs import ModelRef
@@ -12,7 +11,7 @@ from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.models.loading import stop_tokens
 
 
-def prepare_to_save(model: Any, source: ModelRef, chat: Chat) -> None:
+def prepare_to_save(model: PreTrainedModel, source: ModelRef, chat: Chat) -> None:
     """Make plain Transformers pad and stop as fairl does."""
     model.config.get_text_config().pad_token_id = chat.tokenizer.pad_token_id
     if not model.can_generate():

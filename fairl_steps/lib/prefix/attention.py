@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -29,14 +29,17 @@ class Options:
 
 
 class Attend(Protocol):
-    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """All four tensors are [tokens, heads, head size]."""
 
 
 def delegated(
-    layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **given: Any
-) -> Any:
-    """Transformers' side of it: hands the work to the `attend` keyword argument of the model's call."""
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **given: Any
+) -> tuple[Tensor, None]:
+    """Transformers' side of it: hands the work to the `attend` keyword argument of the model's call.
+
+    It takes [1, heads, tokens, head size], and gives [1, tokens, heads, head size].
+    """
     scale = given.get("scaling") or query.shape[-1] ** -0.5
     options = Options(scale, given.get("dropout", 0.0), given.get("sliding_window"), given.get("softcap"))
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
@@ -55,7 +58,7 @@ class TreeAttention:
         self.keys = [len(path) for _, path in tree.branches]
         ancestors = np.concatenate([path for _, path in tree.branches])
         self.ancestors = torch.from_numpy(ancestors).to(device) if self.keys != self.queries else None
-        self.masks: dict[Any, Tensor] = {}
+        self.masks: dict[tuple[object, ...], Tensor] = {}
         # torch's own flash attention, which needs an Ampere GPU or a later one.
         self.has_varlen = (
             kernel == "sdpa" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
@@ -65,7 +68,7 @@ class TreeAttention:
                 torch.tensor([0, *accumulate(n)], dtype=torch.int32, device=device) for n in (self.queries, self.keys)
             ]
 
-    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         if self.ancestors is not None:
             key, value = (states.index_select(0, self.ancestors.to(key.device)) for states in (key, value))
         if "flash" in self.kernel:
@@ -109,6 +112,7 @@ class TreeAttention:
         return output[0]
 
     def _branch(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        """`query` is [1, heads, added tokens, size]; `key` and `value` are [1, key heads, the path's tokens, size]."""
         added, total, groups = query.shape[2], key.shape[2], query.shape[1] // key.shape[1]
         window = options.window if options.window and options.window < total else None
         common: dict[str, Any] = {"dropout_p": options.dropout, "scale": options.scale}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from fairl_steps.lib.prefix.attention import Attend, Options
 
@@ -16,7 +16,7 @@ class Exchange(torch.autograd.Function):
     """Sends entry r of the first dimension to rank r. It is its own inverse, and so its own gradient."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
+    def forward(ctx: Any, values: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group
         received = torch.empty_like(values := values.contiguous())
         dist.all_to_all_single(received, values, group=group)
@@ -28,7 +28,7 @@ class Exchange(torch.autograd.Function):
 
 
 def run_split(
-    run: Callable[..., Tensor], tokens: np.ndarray, positions: np.ndarray, attend: Attend, group: Any
+    run: Callable[..., Tensor], tokens: np.ndarray, positions: np.ndarray, attend: Attend, group: dist.ProcessGroup
 ) -> Tensor:
     """What `run(tokens, positions, attend)` gives, on every rank of the group, with each computing one slice."""
     ranks, total = dist.get_world_size(group), len(tokens)
@@ -39,7 +39,7 @@ def run_split(
         states = states.repeat_interleave(ranks // math.gcd(ranks, states.shape[1]), 1)
         return Exchange.apply(states.unflatten(1, (ranks, -1)).transpose(0, 1), group).flatten(0, 1)[:total]
 
-    def across_ranks(layer: Any, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    def across_ranks(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         output = attend(layer, by_heads(query), by_heads(key), by_heads(value), options)
         output = torch.nn.functional.pad(output, (0, 0, 0, 0, 0, padding))
         return Exchange.apply(output.unflatten(0, (ranks, -1)), group).transpose(0, 1).flatten(1, 2)

@@ -7,16 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
+from transformers.utils import ModelOutput
 from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head
 
 from fairl_steps.core.progress import say
-from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.models.fused_layers import install_fused_layers
 from fairl_steps.lib.models.head import score_tokens
 from fairl_steps.lib.prefix import attention
 from fairl_steps.lib.prefix.context_parallel import run_split
 from fairl_steps.lib.prefix.tree import fold
+
+Forward = Callable[..., ModelOutput]
 
 # Architectures whose tokens meet only in causal attention. The tests compare each with the stock path.
 SHAREABLE = {
@@ -25,7 +28,7 @@ SHAREABLE = {
 }  # fmt: skip
 
 
-def why_cannot_share_prefixes(config: Any, wanted: bool, router_loss: bool = False) -> str | None:
+def why_cannot_share_prefixes(config: PreTrainedConfig, wanted: bool, router_loss: bool = False) -> str | None:
     """Why a model has to take the stock path, or None if it need not."""
     if not wanted:
         return "`share_prefixes` is false"
@@ -39,7 +42,7 @@ def why_cannot_share_prefixes(config: Any, wanted: bool, router_loss: bool = Fal
     return "its router loss weighs every token of every row" if router_loss else None
 
 
-def share_prefixes(model: Any, reason_not_to: str | None) -> None:
+def share_prefixes(model: PreTrainedModel, reason_not_to: str | None) -> None:
     """Make a Transformers model take the shared path, or say why it cannot."""
     if reason_not_to:
         say(f"using the stock forward pass, without shared prefixes: {reason_not_to}")
@@ -49,18 +52,25 @@ def share_prefixes(model: Any, reason_not_to: str | None) -> None:
         install_fused_layers(model)
 
 
-def is_shared(model: Any) -> bool:
+def is_shared(model: PreTrainedModel) -> bool:
     return bool(model.config._attn_implementation == attention.NAME)
 
 
-def run_backbone(backbone: Any, tokens: Any, positions: Any, attend: attention.Attend) -> Tensor:
-    """The last hidden state of each token, for tokens that stand in one row."""
+def run_backbone(
+    backbone: PreTrainedModel, tokens: Tensor | np.ndarray, positions: Tensor | np.ndarray, attend: attention.Attend
+) -> Tensor:
+    """The last hidden state of each token, for tokens that stand in one row: [tokens, hidden size]."""
     tokens, positions = (torch.as_tensor(values, device=backbone.device)[None] for values in (tokens, positions))
     return backbone(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend).last_hidden_state[0]
 
 
-def hidden_at(backbone: Any, input_ids: Tensor, attention_mask: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """Hidden states, and for each true entry of `wanted`, in row order, the index of its state."""
+def hidden_at(
+    backbone: PreTrainedModel, input_ids: Tensor, attention_mask: Tensor, wanted: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Hidden states, [states, hidden size], and for each true entry of `wanted`, in row order, the index of its state.
+
+    The three arguments are [rows, tokens].
+    """
     if not is_shared(backbone):
         positions = (attention_mask.cumsum(1) - 1).clamp(min=0)
         states = backbone(input_ids=input_ids, attention_mask=attention_mask, position_ids=positions, use_cache=False)
@@ -81,7 +91,12 @@ def hidden_at(backbone: Any, input_ids: Tensor, attention_mask: Tensor, wanted: 
 
 
 def _shared_log_probs(
-    model: Any, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, temperature: float, outputs: tuple[str, ...]
+    model: PreTrainedModel,
+    input_ids: Tensor,
+    attention_mask: Tensor,
+    labels: Tensor,
+    temperature: float,
+    outputs: tuple[str, ...],
 ) -> FusedCausalLMOutput:
     targets = labels[:, 1:]
     scored = targets != -100
@@ -90,40 +105,40 @@ def _shared_log_probs(
     size = model.config.vocab_size
     pairs, inverse = (nodes * size + targets[scored].to(nodes.device)).unique(return_inverse=True)
     values = score_tokens(model, hidden.index_select(0, pairs // size), pairs % size, temperature, outputs)
-    spread = {
+    padded_values = {
         name: value.new_zeros(scored.shape, device=scored.device).masked_scatter(
             scored, value.to(scored.device).index_select(0, inverse.to(scored.device))
         )
         for name, value in values.items()
     }
-    return FusedCausalLMOutput(label_mask=scored, **spread)
+    return FusedCausalLMOutput(label_mask=scored, **padded_values)
 
 
-def replace_forward(model: Any, replacement: Callable[..., Any]) -> None:
+def replace_forward(model: PreTrainedModel, replacement: Callable[..., object]) -> None:
     """Route a model's calls to `replacement(original, **arguments)`, inside whatever later wraps the model."""
     original = model.forward
 
     @functools.wraps(original)
-    def forward(*arguments: Any, **named: Any) -> Any:
+    def forward(*arguments: object, **named: object) -> object:
         return replacement(functools.partial(original, *arguments), **named)
 
     model.forward = forward
 
 
 def patch_forward_for_log_probs(
-    model: Any, temperature: float = 1.0, outputs: tuple[str, ...] = ("log_probs",)
+    model: PreTrainedModel, temperature: float = 1.0, outputs: tuple[str, ...] = ("log_probs",)
 ) -> None:
     """Answer `model(..., fused_lm_head=True)` from the tree. A model that cannot share keeps TRL's own answer."""
     plain = type(model).forward.__get__(model)
 
     @functools.cache
-    def stock_at(temperature: float) -> Any:
+    def stock_at(temperature: float) -> Forward:
         installed, model.forward = model.forward, plain
         add_fused_lm_head(model, temperature=temperature, outputs=outputs)
         fused, model.forward = model.forward, installed
         return fused
 
-    def forward(stock: Any, temperature: float = temperature, **given: Any) -> Any:
+    def forward(stock: Forward, temperature: float = temperature, **given: Any) -> ModelOutput:
         if not given.get("fused_lm_head"):
             return stock(**given)
         mask = given["attention_mask"]
@@ -138,10 +153,10 @@ def patch_forward_for_log_probs(
     replace_forward(model, forward)
 
 
-def patch_forward_for_scores(model: Any) -> None:
+def patch_forward_for_scores(model: PreTrainedModel) -> None:
     """Answer a reward model's calls from the tree, where Transformers reads it: at the last token that is no pad."""
 
-    def forward(stock: Any, input_ids: Tensor, attention_mask: Tensor, **_: Any) -> Any:
+    def forward(stock: Forward, input_ids: Tensor, attention_mask: Tensor, **_: object) -> ModelOutput:
         columns = torch.arange(input_ids.shape[1], device=input_ids.device)
         last = (columns * attention_mask * (input_ids != model.config.pad_token_id)).argmax(1)
         hidden, nodes = hidden_at(model.base_model, input_ids, attention_mask, columns == last[:, None])
@@ -149,23 +164,3 @@ def patch_forward_for_scores(model: Any) -> None:
 
     if is_shared(model):
         replace_forward(model, forward)
-
-
-def padded(rows: list[Any], fill: Any, left: bool = False) -> Tensor:
-    width = max(map(len, rows))
-    table = np.full((len(rows), width), fill, np.float32 if isinstance(fill, float) else type(fill))
-    for line, row in zip(table, rows, strict=True):
-        line[slice(width - len(row), None) if left else slice(len(row))] = row
-    return torch.from_numpy(table)
-
-
-def batch_of(sequences: list[Sequence], pad: int, device: Any = None) -> dict[str, Tensor]:
-    """Sequences as a model's arguments. On the shared path no computation goes to their padding."""
-    input_ids = padded([sequence.ids for sequence in sequences], pad)
-    lengths = torch.tensor([len(sequence.ids) for sequence in sequences])
-    batch = {
-        "input_ids": input_ids,
-        "attention_mask": (torch.arange(input_ids.shape[1]) < lengths[:, None]).long(),
-        "labels": input_ids.masked_fill(~padded([sequence.trained for sequence in sequences], False), -100),
-    }
-    return {name: values.to(device) for name, values in batch.items()}

@@ -1,17 +1,17 @@
 """How likely a finished model finds given tokens."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.lib.data.chat import Sequence
-from fairl_steps.lib.prefix.forward import batch_of, is_shared
+from fairl_steps.lib.prefix.batches import batch_of
+from fairl_steps.lib.prefix.forward import is_shared
 from fairl_steps.lib.prefix.tree import pack_by_token_budget
 
 
 @torch.no_grad()
-def log_likelihoods(model: Any, groups: list[list[Sequence]], budget: int) -> list[list[float]]:
+def log_likelihoods(model: PreTrainedModel, groups: list[list[Sequence]], budget: int) -> list[list[float]]:
     """For each sequence, the log-probability of its trained tokens."""
     results: list[list[float]] = [[] for _ in groups]
     # Options of one token, such as letters, are all read from one pass over their question.

@@ -2,9 +2,10 @@
 
 import re
 
-from fairl_steps.core.settings.rewards import Format, Length, Regex, Reward, TagCount
+from fairl_steps.core.settings.rewards import Reward
 from fairl_steps.lib.rewards.base import Completion, Scorer
 from fairl_steps.lib.rewards.graders import grader_for, reference_answer
+from fairl_steps.lib.rewards.kinds import Format, Length, Regex, TagCount
 
 
 def graded(settings: Reward) -> Scorer:

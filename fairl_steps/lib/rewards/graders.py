@@ -1,14 +1,17 @@
 """Graders mark a response against a row's answer. Rewards and evaluations use the same ones."""
 
 import json
+import pkgutil
 import re
 from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any, Protocol
 
-from fairl_steps.core.settings import rewards, tasks
+from fairl_steps.core.settings.rewards import Reward
+from fairl_steps.core.settings.tasks import Evaluation, Task
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.rewards.base import answer_block
+from fairl_steps.lib.rewards.kinds import Math
 from fairl_steps.lib.rewards.letters import chosen_letter
 from fairl_steps.lib.rewards.maths import MathGrader, final_answer
 
@@ -101,14 +104,28 @@ class KnightsKnavesGrader:
         return block, block is not None and self._claims(block) == self._claims(answer)
 
 
-def grader_for(settings: Any) -> Grader | None:
-    """The grader of a reward or task, or None if it needs no answer."""
-    if isinstance(settings, rewards.Math):
+class IgnoresCase(Protocol):
+    ignore_case: bool
+
+
+def math_grader(settings: Math | Evaluation) -> Grader:
+    if isinstance(settings, Math):
         return (TaggedGrader if settings.tagged else MathGrader)(settings.timeout)
-    if isinstance(settings, tasks.Gsm8k):
-        return MathGrader()
-    if isinstance(settings, tasks.Letter):
-        return LetterGrader()
-    if isinstance(settings, rewards.ExactMatch | tasks.ExactMatchTask):
-        return ExactGrader(settings.ignore_case)
-    return KnightsKnavesGrader() if isinstance(settings, rewards.KnightsKnaves) else None
+    return MathGrader()
+
+
+def exact_grader(settings: IgnoresCase) -> Grader:
+    return ExactGrader(settings.ignore_case)
+
+
+def letter_grader(settings: Evaluation) -> Grader:
+    return LetterGrader()
+
+
+def knights_knaves_grader(settings: Reward) -> Grader:
+    return KnightsKnavesGrader()
+
+
+def grader_for(settings: Reward | Task) -> Grader | None:
+    """The grader of a reward or task, or None if it needs no answer."""
+    return pkgutil.resolve_name(settings.grader)(settings) if settings.grader else None

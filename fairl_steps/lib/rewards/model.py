@@ -15,8 +15,8 @@ from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.adapters import load_trained
 from fairl_steps.lib.models.loading import context_length, load_chat
 from fairl_steps.lib.models.offload import on_device
+from fairl_steps.lib.prefix.batches import batch_of
 from fairl_steps.lib.prefix.forward import (
-    batch_of,
     is_shared,
     patch_forward_for_scores,
     share_prefixes,

@@ -6,7 +6,7 @@ from typing import Any
 
 from fairl_steps.core.settings.rewards import Reward
 from fairl_steps.lib.rewards.base import Completion
-from fairl_steps.lib.rewards.combined import SCORERS
+from fairl_steps.lib.rewards.combined import scorer_for
 from fairl_steps.lib.rewards.graders import grader_for, reference_answer
 
 MAX_REQUEST_BYTES = 64 << 20
@@ -33,7 +33,7 @@ def _completions(body: dict[str, Any]) -> list[Completion]:
 
 
 def make_server(reward: Reward, host: str, port: int) -> ThreadingHTTPServer:
-    score, needs_answers = SCORERS[reward.kind](reward), grader_for(reward) is not None
+    score, needs_answers = scorer_for(reward), grader_for(reward) is not None
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 60

@@ -1,11 +1,12 @@
 """What an experiment's evaluations show: the scores, each model against its parent and base, and the gates."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fairl_steps.core.files import read_json
 from fairl_steps.core.settings.experiments import Gate
-from fairl_steps.core.specs import ReportSpec
+from fairl_steps.core.specs import ModelNote
 from fairl_steps.lib.scores import wording
 from fairl_steps.lib.scores.paired import LEVEL, compare, holm
 from fairl_steps.lib.scores.wording import Finding
@@ -22,6 +23,10 @@ class Result:
     basis: str | None
     own_scores: list[float] | None
 
+    @classmethod
+    def read(cls, folder: Path) -> "Result":
+        return cls(folder.name, read_json(folder / "summary.json"), **read_json(folder / "scores.json"))
+
     @property
     def value(self) -> float:
         return float(self.summary[self.summary["metric"]])
@@ -31,30 +36,62 @@ class Result:
         return self.value if self.summary["higher_is_better"] else -self.value
 
 
+def measure(result: Result, other: Result) -> Finding:
+    """How a model differs from another, question by question; or nothing, if their scores cannot be paired."""
+    if not (result.scores and other.scores and result.basis == other.basis):
+        return {}
+    measured = compare(result.scores, other.scores)
+    counted = compare(result.own_scores, other.own_scores) if result.own_scores and other.own_scores else measured
+    up, down, higher = counted["up"], counted["down"], result.summary["higher_is_better"]
+    sides = {"wins": up, "losses": down} if higher else {"wins": down, "losses": up}
+    direction = "better" if (measured["difference"] > 0) == higher else "worse"
+    return {name: measured[name] for name in ("n", "difference", "interval", "p")} | {"verdict": direction} | sides
+
+
+def judge(comparisons: list[Finding]) -> None:
+    """Corrects the p-values of what `measure` gave for their number, and keeps only the verdicts that then pass."""
+    tested = [comparison for comparison in comparisons if "p" in comparison]
+    # Where no question's score differs the test cannot pass, so it does not count against the others.
+    counted = [number for number, comparison in enumerate(tested) if comparison["wins"] + comparison["losses"]]
+    corrections = dict(zip(counted, holm([tested[number]["p"] for number in counted]), strict=True))
+    for number, comparison in enumerate(tested):
+        corrected, wins, losses, n = (
+            corrections.get(number, 1.0),
+            comparison.pop("wins"),
+            comparison.pop("losses"),
+            comparison["n"],
+        )
+        comparison |= {"corrected_p": corrected, "wins": wins, "losses": losses}
+        comparison["win_rate"] = (wins + (n - wins - losses) / 2) / n
+        if corrected >= LEVEL:
+            comparison["verdict"] = "within noise"
+    for comparison in comparisons:
+        comparison.setdefault("verdict", "not comparable")
+
+
 class Findings:
-    def __init__(self, spec: ReportSpec) -> None:
-        self.spec = spec
+    def __init__(self, store: Path, links: dict[str, str], notes: dict[str, ModelNote], gates: dict[str, Gate]) -> None:
+        self.notes = notes
         # By task and model. A snapshot is only a point of a curve, and a `best` is listed as the stage that it names.
         self.results: dict[str, dict[str, Result]] = {}
         self.snapshots: dict[str, dict[str, Result]] = {}
-        for link, artifact in spec.links.items():
-            if link.startswith("evaluation/") and (spec.store / artifact / "scores.json").exists():
-                (_, task, model), folder = link.split("/"), spec.store / artifact
-                result = Result(artifact, read_json(folder / "summary.json"), **read_json(folder / "scores.json"))
-                is_snapshot = model in spec.notes and spec.notes[model].snapshot_of
+        for link, artifact in links.items():
+            if link.startswith("evaluation/") and (store / artifact / "scores.json").exists():
+                (_, task, model), result = link.split("/"), Result.read(store / artifact)
+                is_snapshot = model in notes and notes[model].snapshot_of
                 (self.snapshots if is_snapshot else self.results).setdefault(task, {})[self.proper(model)] = result
         self.comparisons = [found for task in self.results for found in self._comparisons(task)]
-        self._judge()
+        judge(self.comparisons)
         self.by_role = {(c["task"], c["model"], role): c for c in self.comparisons for role in c["roles"]}
         self.gates = [
             verdict
-            for task, gate in spec.gates.items()
+            for task, gate in gates.items()
             for model in dict.fromkeys(map(self.proper, gate.models or []))
             for verdict in self._gate(task, gate, model)
         ]
 
     def proper(self, model: str) -> str:
-        return (self.spec.notes[model].alias_of if model in self.spec.notes else None) or model
+        return (self.notes[model].alias_of if model in self.notes else None) or model
 
     def ranked(self, task: str) -> list[str]:
         """The best first, and equals in the order of the config."""
@@ -63,36 +100,14 @@ class Findings:
     def _comparisons(self, task: str) -> list[Finding]:
         results, ranked, found = self.results[task], self.ranked(task), []
         for model, result in results.items():
-            parent = self.spec.notes[model].parent if model in self.spec.notes else None
+            parent = self.notes[model].parent if model in self.notes else None
             rivals = {"parent": parent and self.proper(parent), "base": "base"}
             rivals["runner-up"] = ranked[1] if model == ranked[0] and ranked[1:] else None
             for name in dict.fromkeys(name for name in rivals.values() if name in results and name != model):
-                other, roles = results[str(name)], [role for role, rival in rivals.items() if rival == name]
+                roles = [role for role, rival in rivals.items() if rival == name]
                 named = {"task": task, "metric": result.summary["metric"], "model": model, "against": name}
-                paired = result.scores and other.scores and result.basis == other.basis
-                measured = compare(result.scores or [], other.scores or []) if paired else {}
-                if paired and result.own_scores and other.own_scores:
-                    counted = compare(result.own_scores, other.own_scores)
-                    measured |= {side: counted[side] for side in ("up", "down")}
-                found.append(named | {"roles": roles} | measured)
+                found.append(named | {"roles": roles} | measure(result, results[str(name)]))
         return found
-
-    def _judge(self) -> None:
-        tested = [comparison for comparison in self.comparisons if "p" in comparison]
-        for comparison in self.comparisons:
-            comparison["verdict"] = "not comparable"
-        # Where no question's score differs the test cannot pass, so it does not count against the others.
-        counted = [number for number, comparison in enumerate(tested) if comparison["up"] + comparison["down"]]
-        corrections = dict(zip(counted, holm([tested[number]["p"] for number in counted]), strict=True))
-        for number, comparison in enumerate(tested):
-            corrected = corrections.get(number, 1.0)
-            higher = self.results[comparison["task"]][comparison["model"]].summary["higher_is_better"]
-            up, down, n = comparison.pop("up"), comparison.pop("down"), comparison["n"]
-            wins, losses = (up, down) if higher else (down, up)
-            direction = "better" if (comparison["difference"] > 0) == higher else "worse"
-            comparison |= {"corrected_p": corrected, "wins": wins, "losses": losses}
-            comparison["win_rate"] = (wins + (n - wins - losses) / 2) / n
-            comparison["verdict"] = direction if corrected < LEVEL else "within noise"
 
     def _gate(self, task: str, gate: Gate, model: str) -> list[Finding]:
         result, checks = self.results[task][model], []

@@ -4,15 +4,15 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy import special
+from scipy import stats
 
 LEVEL = 0.05
-Z = float(special.ndtri(1 - LEVEL / 2))
+Z = float(stats.norm.ppf(1 - LEVEL / 2))
 
 
 def _sign_test(wins: int, losses: int) -> float:
     """The exact two-sided test of a fair coin. On right and wrong answers it is McNemar's."""
-    return min(1.0, 2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5))) if wins + losses else 1.0
+    return float(stats.binomtest(wins, wins + losses).pvalue) if wins + losses else 1.0
 
 
 def compare(scores: list[float], others: list[float]) -> dict[str, Any]:
@@ -27,10 +27,9 @@ def compare(scores: list[float], others: list[float]) -> dict[str, Any]:
         gained, lost = (up + 1) / (n + 2), (down + 1) / (n + 2)
         half = Z * math.sqrt((gained + lost - (gained - lost) ** 2) / (n + 2))
         interval = [max(-1.0, min(centre, gained - lost - half)), min(1.0, max(centre, gained - lost + half))]
-    elif np.ptp(differences) > 1e-12 * np.abs([one, other]).max():  # Without any spread, Student's test has no footing.
-        error = float(differences.std(ddof=1)) / math.sqrt(n)
-        half = float(special.stdtrit(n - 1, 1 - LEVEL / 2)) * error
-        interval, p = [centre - half, centre + half], 2 * float(special.stdtr(n - 1, -abs(centre) / error))
+    elif np.ptp(differences) > 1e-12 * np.abs([one, other]).max():  # The t-test needs differences that vary.
+        test = stats.ttest_rel(one, other)
+        interval, p = list(map(float, test.confidence_interval(1 - LEVEL))), float(test.pvalue)
     return {"n": n, "difference": centre, "interval": interval, "p": p, "up": up, "down": down}
 
 

@@ -10,13 +10,13 @@ def score(value: float, metric: str) -> str:
 
 
 def interval(bounds: list[float] | None, metric: str, signed: bool = False) -> str:
-    form = "+" * signed + (".1f" if metric == "accuracy" else ".3f")
+    form = ("+" if signed else "") + (".1f" if metric == "accuracy" else ".3f")
     scale = 100 if metric == "accuracy" else 1
     return f"[{bounds[0] * scale:{form}}, {bounds[1] * scale:{form}}]" if bounds else ""
 
 
 def amount(value: float, metric: str, signed: bool = False) -> str:
-    sign = "+" * signed
+    sign = "+" if signed else ""
     return f"{value * 100:{sign}.1f} points" if metric == "accuracy" else f"{value:{sign}.3f}"
 
 
@@ -32,3 +32,11 @@ def table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
     return "\n".join(line.rstrip() for line in lines)
+
+
+def with_interval_columns(row: Finding) -> Finding:
+    """With its `interval` as the two columns `low` and `high`."""
+    flat: Finding = {}
+    for name, value in row.items():
+        flat |= dict(zip(("low", "high"), value or (None, None), strict=True)) if name == "interval" else {name: value}
+    return flat

@@ -1,14 +1,12 @@
-"""Each training method's own keys."""
+"""Each training method's own keys. `implementation` names its trainer, which only the job imports."""
 
-import math
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from fairl_steps.core.settings.base import Names, Untracked, as_list, key, problem, shorthand
-from fairl_steps.core.settings.generation import Sampling
-from fairl_steps.core.settings.rewards import RewardList, reward_models
-from fairl_steps.core.settings.training import Stage
+from fairl_steps.core.settings.rl import Rl
+from fairl_steps.core.settings.training import METHODS, Overlong, Stage
 
 DpoLoss = Literal[
     "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot",
@@ -17,26 +15,38 @@ DpoLoss = Literal[
 GrpoLoss = Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
 
 
+@METHODS.register
 class Sft(Stage):
     """Supervised fine-tuning on replies or raw text."""
 
     implementation = "fairl_steps.train.sft:SftTrainer"
     learning_rates = (2e-5, 2e-4)
+    allows_dropout = allows_tensor_parallel = True
 
     method: Literal["sft"]
     loss_type: Literal["nll", "dft"] = key("nll", "TRL's loss.")
-    overlong: Literal["truncate", "drop"] = key(
+    overlong: Overlong = key(
         "truncate", "What happens to a reply that passes `max_length`. Raw text is split, and loses nothing."
     )
     add_tokens: Names = key([], "Tokens to add to the vocabulary. With `lora`, the embeddings are then trained too.")
 
+    @property
+    def overlong_rows(self) -> Overlong:
+        return self.overlong
 
+    @property
+    def new_tokens(self) -> list[str]:
+        return self.add_tokens
+
+
+@METHODS.register
 class Dpo(Stage):
     """Direct preference optimisation. The reference is the model named in `from`."""
 
     implementation = "fairl_steps.train.dpo:DpoTrainer"
     metrics = ("rewards/accuracies", "loss", "rewards/margins", "rewards/chosen", "logps/chosen")
     learning_rates = (1e-6, 1e-5)
+    allows_tensor_parallel = True
 
     method: Literal["dpo"]
     beta: float = key(0.1, "How firmly the model is held to the reference.", gt=0)
@@ -45,7 +55,15 @@ class Dpo(Stage):
         None, "A factor for each loss."
     )
     label_smoothing: float = key(0.0, "Share of pairs taken to be mislabelled.", ge=0, lt=0.5)
-    overlong: Literal["truncate", "drop"] = key("truncate", "What happens to a pair that passes `max_length`.")
+    overlong: Overlong = key("truncate", "What happens to a pair that passes `max_length`.")
+
+    @property
+    def overlong_rows(self) -> Overlong:
+        return self.overlong
+
+    @property
+    def uses_reference(self) -> bool:
+        return True
 
     @property
     def couples_rows(self) -> bool:
@@ -63,6 +81,7 @@ class Dpo(Stage):
         return self
 
 
+@METHODS.register
 class Kto(Stage):
     """Kahneman-Tversky optimisation, on rows with a good or bad `label`. The reference is the model named in `from`."""
 
@@ -74,7 +93,15 @@ class Kto(Stage):
     loss_type: Literal["kto", "apo_zero_unpaired"] = key("kto", "TRL's loss.")
     desirable_weight: float = key(1.0, "Factor of a good row's loss. Raise it when those are few.", gt=0)
     undesirable_weight: float = key(1.0, "Factor of a bad row's loss.", gt=0)
-    overlong: Literal["truncate", "drop"] = key("truncate", "What happens to a row that passes `max_length`.")
+    overlong: Overlong = key("truncate", "What happens to a row that passes `max_length`.")
+
+    @property
+    def overlong_rows(self) -> Overlong:
+        return self.overlong
+
+    @property
+    def uses_reference(self) -> bool:
+        return True
 
     @property
     def couples_rows(self) -> bool:
@@ -87,6 +114,7 @@ class Kto(Stage):
         return self
 
 
+@METHODS.register
 class RewardModel(Stage):
     """A Bradley-Terry reward model. Pairs that pass `max_length` are dropped, since the score is read at the end."""
 
@@ -100,64 +128,17 @@ class RewardModel(Stage):
     pad_token: str | None = key(None, "The token that pads batches. Default: the tokenizer's, or else its EOS.")
     center_rewards_coefficient: float | None = key(None, "Weight of a term that keeps scores near 0.", gt=0)
 
+    @property
+    def chosen_pad_token(self) -> str | None:
+        return self.pad_token
+
     @model_validator(mode="after")
     def _freezing_consistent(self) -> Self:
         self.refuse(["freeze_embeddings"], self.lora is None, "with `lora`, which freezes them already")
         return self
 
 
-class Rl(Stage, Sampling):
-    """Keys of PPO, GRPO and GSPO, besides [generation](#generation)."""
-
-    metrics = ("reward", "completions/mean_length", "completions/truncated")
-    learning_rates = (1e-6, 1e-5)
-
-    rewards: RewardList = key(..., "See [rewards](#rewards).", min_length=1)
-    schedule: Literal["constant", "linear", "cosine", "wsd"] = key("constant", "As for every stage.")
-    temperature: float = key(1.0, "Of the rollouts, and of the log-probabilities in the loss.", gt=0)
-    group_size: int = key(8, "Completions per prompt.", ge=2)
-    minibatches: int = key(1, "Steps' worth of prompts in one rollout.", ge=1)
-    rollout_epochs: int = key(1, "Passes over each rollout.", ge=1)
-    beta: float = key(0.0, "Weight of the KL to the reference, which is the model named in `from`.", ge=0)
-    epsilon: float = key(0.2, "The ratio is clipped below at `1 - epsilon`.", gt=0)
-    epsilon_high: float | None = key(
-        None, "The ratio is clipped above at `1 + epsilon_high`. Default: `epsilon`.", gt=0
-    )
-    mask_truncated: bool = key(False, "Leave completions that reached `max_new_tokens` out of the loss.")
-    reward_normalization: Literal["none", "batch", "running"] = key(
-        "none", "Standardise the summed reward by the rollout's statistics, or by those of all rollouts so far."
-    )
-    reward_scale: float = key(1.0, "Then multiply it by this.")
-    reward_bias: float = key(0.0, "Then add this.")
-    reward_clip: float | None = key(None, "Then clip it to plus or minus this.", gt=0)
-    sft_data: Annotated[str | None, Untracked] = key(None, "A name under `data` for an added supervised loss.")
-    sft_weight: float = key(0.1, "Weight of that loss. Each step takes `batch_size` of its rows.", gt=0)
-    logged_completions: Annotated[int, Untracked] = key(4, "Completions per rollout in `completions.jsonl`.", ge=0)
-
-    def steps_for(self, rows: int) -> int:
-        return math.ceil(rows / (self.batch_size * self.minibatches)) * self.minibatches * self.rollout_epochs
-
-    def datasets(self) -> list[str]:
-        return super().datasets() + ([self.sft_data] if self.sft_data else [])
-
-    def auxiliary_models(self) -> list[str]:
-        return reward_models(self.rewards)
-
-    @model_validator(mode="after")
-    def _rl_consistent(self) -> Self:
-        self.refuse(["sft_weight"], self.sft_data is not None, "without `sft_data`")
-        if self.max_new_tokens >= self.max_length:
-            raise problem(f"leaves no room for a prompt within max_length ({self.max_length}).", "max_new_tokens")
-        if not self.reward_scale or not any(reward.weight for reward in self.rewards):
-            raise problem("every reward is multiplied by 0, so nothing would be learned.", "rewards")
-        if self.resources.strategy == "fsdp":
-            reason = "rollouts need the whole model, which fairl gathers only under DeepSpeed. Use zero3."
-            raise problem(reason, "resources", "strategy")
-        if self.backend == "vllm" and self.quantize:
-            raise problem("vLLM would sample from other weights than those trained. Use builtin.", "backend")
-        return self
-
-
+@METHODS.register
 class Grpo(Rl):
     """Group relative policy optimisation."""
 
@@ -181,6 +162,7 @@ class Grpo(Rl):
         return self
 
 
+@METHODS.register
 class Gspo(Grpo):
     """Group sequence policy optimisation: GRPO with one ratio per completion. The defaults are its paper's."""
 
@@ -191,6 +173,7 @@ class Gspo(Grpo):
     minibatches: int = key(4, "As for GRPO.", ge=1)
 
 
+@METHODS.register
 class Ppo(Rl):
     """Proximal policy optimisation."""
 
@@ -210,6 +193,10 @@ class Ppo(Rl):
     normalize_advantages: bool = key(True, "Standardise the advantages over each rollout's tokens.")
     normalize_values: bool = key(False, "Let the critic predict returns that are standardised by running statistics.")
 
+    @property
+    def critic_source(self) -> str | None:
+        return self.critic
+
     def auxiliary_models(self) -> list[str]:
         return super().auxiliary_models() + ([] if self.critic in ("policy", "none") else [self.critic])
 
@@ -218,8 +205,3 @@ class Ppo(Rl):
         of_critic = ["critic_learning_rate", "gae_lambda", "value_clip", "value_weight", "normalize_values"]
         self.refuse(of_critic, self.critic != "none", "with `critic: none`")
         return self
-
-
-Methods = Sft | Dpo | Kto | RewardModel | Grpo | Gspo | Ppo
-AnyStage = Annotated[Methods, Field(discriminator="method")]
-METHODS: tuple[type[Stage], ...] = get_args(Methods)

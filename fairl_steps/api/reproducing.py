@@ -1,40 +1,44 @@
-"""`fairl reproduce`: makes a model again from its manifest alone, and says what comes out differently."""
+"""Makes a model again from its manifest alone, and says what comes out differently."""
 
 import json
 import os
 import platform
-from argparse import Namespace
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from fairl_steps.cli.options import places_of
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import atomic, files_under, hash_value, read_json_or, write_json
 from fairl_steps.core.plan.fingerprint import VERSIONS, fingerprint
 from fairl_steps.core.plan.sources import Sources
 from fairl_steps.core.progress import quiet, say
 from fairl_steps.core.runtime.launch import run_workers
-from fairl_steps.core.runtime.supervisor import packages, run_here, supervise
+from fairl_steps.core.runtime.supervisor import outside_packages, packages, run_here, supervise
 from fairl_steps.core.settings.sources import Model
-from fairl_steps.core.specs import SPECS, FetchSpec, Spec
+from fairl_steps.core.specs import Spec
+from fairl_steps.core.step import step_called
 from fairl_steps.core.store.artifacts import Manifest, Store, read_manifest
-from fairl_steps.lib.scores.wording import table
+from fairl_steps.fetch.jobs import FetchSpec
 
 UNFINISHED = ".reproducing.json"
 
 
-def _locate(arguments: Namespace) -> Path:
-    given = Path(arguments.model)
-    if given.exists():
-        return given.parent if given.is_file() else given
-    if "/" not in arguments.model:
-        folder = places_of(arguments).folder
-        for place in (folder / "models" / given, folder / "stages" / given):
-            if place.exists():
-                return place
-    raise UserError(f"'{given}' is neither a model's folder nor a finished stage. Try results/<name>/models/<stage>.")
+@dataclass
+class Reproduction:
+    # What differs from the manifest's record.
+    changed_inputs: list[str]
+    changed_packages: list[str]
+    # For each job: its name, whether it came out the same, and a note.
+    jobs: list[tuple[str, bool, str]]
+    # Where the new weights are, and the most that any of them differs by, if that can be told.
+    folder: Path
+    largest_difference: float | None
+
+    @property
+    def is_the_same(self) -> bool:
+        return self.jobs[-1][1]
 
 
 def _empty_store(given: Path | None, manifest: Manifest) -> Path:
@@ -52,13 +56,15 @@ def _inputs_now(specs: list[Spec], sources: Sources) -> list[str]:
     """Points the specs at their files and models as they are today, and returns what differs from then."""
     differences = []
     for spec in specs:
-        for files in (spec.files, spec.source.files if hasattr(spec, "source") else {}):
+        for files in spec.input_files():
             for path, then in files.items():
                 files[path] = sources.hash(Path(path))
-                differences += [f"{path} has changed"] * (files[path] != then)
+                if files[path] != then:
+                    differences.append(f"{path} has changed")
         for root in (model.root for model in spec.models()):
             now = sources.model(Model(path=root.path, revision=root.revision))
-            differences += [f"the model {root.path} has changed"] * (now.content != root.content)
+            if now.content != root.content:
+                differences.append(f"the model {root.path} has changed")
             root.folder, root.stamps, root.content = now.folder, now.stamps, now.content
     return list(dict.fromkeys(differences))
 
@@ -68,7 +74,7 @@ def _specs(made: dict[str, Manifest], store: Path, suffix: str) -> list[Spec]:
     for artifact in made:
         text = text.replace(f'"{artifact}"', f'"{artifact}{suffix}"')
     own = {"store": store, "scratch": store / ".scratch", "tensorboard": None, "wandb": None}
-    return [SPECS[values["step"]].model_validate(values | own) for values in json.loads(text)]
+    return [step_called(values["step"]).spec.model_validate(values | own) for values in json.loads(text)]
 
 
 def _build(spec: Spec, hardware: dict[str, Any] | None) -> None:
@@ -77,12 +83,12 @@ def _build(spec: Spec, hardware: dict[str, Any] | None) -> None:
         artifact = fingerprint("fetch", 1, {"folder": str(root.folder)})
         with quiet():
             run_here(FetchSpec(name="fetch", step="fetch", id=artifact, model=root, **places))
-    if hardware:  # On a CPU the number of threads decides the order of sums, and so the last bits.
-        os.environ["OMP_NUM_THREADS"] = str(hardware["threads"] * hardware["world_size"] // hardware["nodes"])
+    # On a CPU the number of threads decides the order of sums, and so the last bits.
+    threads = hardware["threads"] * hardware["world_size"] // hardware["nodes"] if hardware else None
     with atomic(file := spec.scratch / f"{spec.id}.json") as written:
         written.write(spec.model_dump_json())
     say(f"making {spec.name}")
-    supervise(spec, partial(run_workers, spec, file))
+    supervise(spec, partial(run_workers, spec, file, threads))
 
 
 def _largest_difference(old: Path, new: Path) -> float | None:
@@ -99,38 +105,38 @@ def _largest_difference(old: Path, new: Path) -> float | None:
     return max(largest)
 
 
-def reproduce(arguments: Namespace) -> None:
-    """Make a model again from its manifest, in a new store, and say what differs in data, packages or weights."""
-    folder = _locate(arguments)
+def _package_changes(made: dict[str, Manifest], specs: list[Spec]) -> list[str]:
+    now = packages() | {name: version for spec in specs for name, version in outside_packages(spec).items()}
+    versions = [pair for record in made.values() for pair in record["packages"].items()]
+    moved = [f"{name} was {then} and is {now.get(name, 'absent')}" for name, then in versions if now.get(name) != then]
+    moved += [f"a fix has changed {s.name}" for s in specs if VERSIONS.get(s.id.partition("-")[0], 1) != s.version]
+    return list(dict.fromkeys(moved))
+
+
+def reproduce(model: str | os.PathLike[str], store: Path | None = None) -> Reproduction:
+    """Make the model in a folder again from its manifest, in an empty store, and say what comes out differently."""
+    folder = Path(model).parent if Path(model).is_file() else Path(model)
     manifest = read_manifest(folder)
     if manifest is None or manifest["step"] not in ("train", "merge"):
         raise UserError(f"{folder} holds no manifest.json of a model that fairl has made.")
     made = manifest["ancestors"] | {manifest["id"]: manifest}
-    store = _empty_store(arguments.store, manifest)
-    sources = Sources(store)
+    store = _empty_store(store, manifest)
+    sources = Sources(store, store / "pins.json")
     if changed := _inputs_now(specs := _specs(made, store, ""), sources):
         # Results of other inputs must not take the fingerprints of the originals.
         specs = _specs(made, store, f"-{hash_value([spec.model_dump_json() for spec in specs])[:8]}")
         _inputs_now(specs, sources)
-    now, versions = packages(), [pair for record in made.values() for pair in record["packages"].items()]
-    moved = [f"{name} was {then} and is {now.get(name, 'absent')}" for name, then in versions if now.get(name) != then]
-    moved += [f"a fix has changed {s.name}" for s in specs if VERSIONS.get(s.id.partition("-")[0], 1) != s.version]
-    print(f"Data and models: {'; '.join(changed) or 'the same'}")
-    print(f"Packages: {'; '.join(dict.fromkeys(moved)) or 'the same'}", flush=True)
+    moved = _package_changes(made, specs)
+    say(f"Data and models: {'; '.join(changed) or 'the same'}")
+    say(f"Packages: {'; '.join(moved) or 'the same'}")
 
-    rows = []
+    jobs = []
     for spec, record in zip(specs, made.values(), strict=True):
         _build(spec, record.get("hardware"))
         again = Store(store).open(spec.id)[1]
         devices = [(side.get("hardware") or {}).get("device") for side in (record, again)]
         note = "it ran on {}, and now on {}".format(*devices) if devices[0] != devices[1] else ""
-        rows.append([spec.name, "the same" if again["output_hash"] == record["output_hash"] else "differs", note])
+        jobs.append((spec.name, again["output_hash"] == record["output_hash"], note))
     (store / UNFINISHED).unlink()
     rebuilt = store / specs[-1].id
-    print("", table(rows), "", sep="\n")
-    if rows[-1][1] == "differs":
-        gap = _largest_difference(folder, rebuilt)
-        raise UserError(
-            f"the weights differ{'' if gap is None else f' by up to {gap:.2g}'}. The new ones are in {rebuilt}."
-        )
-    print(f"The weights are the same, bit for bit. The new ones are in {rebuilt}.")
+    return Reproduction(changed, moved, jobs, rebuilt, 0.0 if jobs[-1][1] else _largest_difference(folder, rebuilt))

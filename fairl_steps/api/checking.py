@@ -1,0 +1,95 @@
+"""Looks at a config before it runs: what each job would do, and a stage's rows as its model would see them."""
+
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, islice
+from typing import Any
+
+from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.files import read_json
+from fairl_steps.core.plan.graph import Plan
+from fairl_steps.core.progress import quiet
+from fairl_steps.core.runtime.supervisor import run_here
+from fairl_steps.core.specs import Spec
+from fairl_steps.fetch.jobs import FetchSpec
+from fairl_steps.lib.data.values import describe
+from fairl_steps.overlap.jobs import OverlapSpec, overlap_warning
+from fairl_steps.preflight.jobs import Preflight
+from fairl_steps.prepare.jobs import PrepareSpec
+from fairl_steps.train.jobs import TrainSpec
+
+
+@dataclass
+class Checked:
+    job: str
+    summary: str
+    warnings: list[str]
+
+
+@dataclass
+class ShownSequence:
+    title: str
+    # Its text in pieces, each with whether it is trained on.
+    pieces: list[tuple[str, bool]]
+    tokens: int
+    trained_tokens: int
+
+
+def _run_if_ready(plan: Plan, spec: Spec) -> bool:
+    """Runs a small job in this process, unless it waits for other jobs' results."""
+    if ready := all(map(plan.store.manifest, spec.parents)):
+        with quiet():
+            run_here(spec)
+    return ready
+
+
+def check(plan: Plan) -> Iterator[Checked]:
+    """Downloads the models, prepares the data and runs the preflight checks. Raises `UserError` with every mistake."""
+    for spec in [job.spec for job in plan.jobs.values()]:
+        if isinstance(spec, FetchSpec | PrepareSpec) and _run_if_ready(plan, spec) and isinstance(spec, PrepareSpec):
+            report = read_json(spec.store / spec.id / "report.json")
+            yield Checked(spec.name, f"{report['shape']}; {describe(report)}", [])
+    reports: dict[str, dict[str, Any]] = {}
+    for preflight in Preflight.add_checks(plan, set(plan.jobs), forced={Preflight.name}):
+        needs = (plan.jobs[need].spec for need in plan.jobs[preflight.id].needs)
+        if all(isinstance(need, FetchSpec) or plan.store.manifest(need.id) for need in needs):
+            _run_if_ready(plan, preflight)
+            reports |= read_json(preflight.store / preflight.id / "checks.json")
+    yield from (Checked(name, report["summary"], report["warnings"]) for name, report in reports.items())
+    yield from (
+        Checked(name, f"same as {first}", []) for name, first in plan.same_as.items() if name in plan.config.stages
+    )
+    for link, artifact in plan.links.items():
+        if isinstance(spec := plan.jobs[artifact].spec, OverlapSpec) and _run_if_ready(plan, spec):
+            warning = overlap_warning(link.removeprefix("overlap/"), spec.store / artifact)
+            yield Checked(link.replace("/", "_"), "found" if warning else "none", [warning] if warning else [])
+
+
+def stage_spec(plan: Plan, name: str) -> TrainSpec:
+    stages = [name for name, ids in plan.targets.items() if isinstance(plan.jobs[ids[0]].spec, TrainSpec)]
+    if name not in stages:
+        raise UserError(f"no stage is called '{name}'. {suggest(name, stages)}")
+    spec = plan.job(name).spec
+    assert isinstance(spec, TrainSpec)
+    return spec
+
+
+def shown_rows(plan: Plan, spec: TrainSpec, rows: int) -> Iterator[ShownSequence]:
+    from fairl_steps.lib.models.loading import load_chat
+    from fairl_steps.train.stage_data import load_stage_data
+
+    for needed in (job.spec for job in plan.jobs.values()):
+        is_input = isinstance(needed, FetchSpec) or (isinstance(needed, PrepareSpec) and needed.id in spec.parents)
+        if is_input and not _run_if_ready(plan, needed):
+            raise UserError(f"{spec.name}'s rows are responses that do not exist yet. Run {needed.name} first.")
+    chat, method = load_chat(spec.trained), pkgutil.resolve_name(spec.settings.implementation)
+    for number, example in enumerate(islice(load_stage_data(spec, chat, method).train, rows), 1):
+        for caption, sequence in zip(method.captions(example), example.sequences, strict=True):
+            runs = groupby(zip(sequence.ids, sequence.trained, strict=True), key=lambda pair: pair[1])
+            pieces = [
+                (chat.tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False), trained)
+                for trained, run in runs
+            ]
+            title = ", ".join(filter(None, [f"row {number}", caption]))
+            yield ShownSequence(title, pieces, len(sequence.ids), sum(sequence.trained))

@@ -1,0 +1,217 @@
+"""An experiment: a config that can be checked and run, and whose results can be read."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import chdir, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fairl_steps.api import checking, upkeep
+from fairl_steps.api.launch import run_snakemake
+from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.files import read_jsonl, read_whole_lines
+from fairl_steps.core.plan.build import build_plan
+from fairl_steps.core.plan.graph import Plan
+from fairl_steps.core.plan.pending import is_current
+from fairl_steps.core.plan.sources import Sources
+from fairl_steps.core.plan.status import JobStatus, states
+from fairl_steps.core.settings.config import Config
+from fairl_steps.core.settings.document import Document
+from fairl_steps.core.settings.load import DEFAULT_CONFIG, load_config, load_values
+from fairl_steps.core.store.links import split_result_path
+from fairl_steps.core.workflow.request import Request
+from fairl_steps.lib.scores.wording import with_interval_columns
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from fairl_steps.lib.scores.findings import Findings
+
+SCORE_COLUMNS = ["task", "model", "metric", "score", "low", "high", "n"]
+COMPARISON_COLUMNS = ["task", "model", "against", "metric", "difference", "low", "high", "verdict", "n", "p"]
+COMPARISON_COLUMNS += ["corrected_p", "wins", "losses", "win_rate"]
+
+
+def load(
+    config: str | os.PathLike[str] | Mapping[str, object] = DEFAULT_CONFIG, set: Mapping[str, object] | None = None
+) -> "Experiment":
+    """Read a config from a YAML file or a dict. `set` changes keys, as in `{"stages.dpo.beta": 0.2}`.
+
+    Raises `Failure` if the config has a mistake. Its paths are relative to the working directory at this moment.
+    """
+    assignments = [f"{key}={_as_json(value)}" for key, value in (set or {}).items()]
+    if isinstance(config, Mapping):
+        experiment = Experiment(Request(values=json.loads(_as_json(dict(config))), assignments=assignments))
+    else:
+        experiment = Experiment(Request(files=[Path(config)], assignments=assignments))
+    experiment.settings()
+    return experiment
+
+
+def _as_json(value: object) -> str:
+    def plain(item: object) -> object:
+        if isinstance(item, os.PathLike):
+            return os.fspath(item)
+        if hasattr(item, "tolist"):  # A number or an array of numpy's.
+            return item.tolist()
+        raise UserError(f"a config holds text, numbers, lists and dicts, but this is a {type(item).__name__}.")
+
+    return json.dumps(value, ensure_ascii=False, default=plain)
+
+
+def data_frame(rows: Sequence[Mapping[str, object]], columns: list[str] | None = None) -> "DataFrame":
+    from pandas import DataFrame
+
+    return DataFrame(rows, columns=columns)
+
+
+class Experiment:
+    """Each call reads the config's file again, and finds results by their fingerprints.
+
+    So several variants of one config can be read side by side, though only the last one run has the links.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.directory = request, Path.cwd()
+
+    def __repr__(self) -> str:
+        source = ", ".join(map(str, self.request.files)) or "from a dict"
+        return f"<Experiment {' '.join([source, *self.request.assignments])}>"
+
+    def settings(self) -> tuple[Config, Document]:
+        request = self.request
+        with chdir(self.directory):
+            if request.values is not None:
+                return load_values(request.values, request.assignments)
+            return load_config(request.files, None, request.assignments)
+
+    @contextmanager
+    def planned(self, pin: bool = False) -> Iterator[Plan]:
+        """The plan, in a context in which its paths hold. With `pin`, new Hub commits are written down."""
+        with chdir(self.directory):
+            config, document = self.settings()
+            plan = build_plan(config, document, sources=(sources := Sources.of(config)))
+            if pin:
+                sources.save()
+            yield plan
+
+    def run(
+        self,
+        *targets: str,
+        force: str | Sequence[str] = (),
+        profile: str | os.PathLike[str] | None = None,
+        cores: int | None = None,
+        options: Sequence[str] = (),
+    ) -> None:
+        """Run the whole pipeline, or the jobs named and those before them. Raises `Failure` with the cause.
+
+        `force` names jobs to compute again, `profile` is such as `"slurm"`, and `options` go to Snakemake.
+        """
+        forced = [force] if isinstance(force, str) else list(force)
+        with self.planned() as plan:
+            known = [*plan.targets, "all", "preflight"]
+        for name in [*targets, *forced]:
+            if name not in known and not name.startswith("preflight_"):
+                raise UserError(f"no job is called '{name}'. {suggest(name, known)}")
+        arguments = [*(targets or ["all"]), *options]
+        arguments += ["--forcerun", *forced] if forced else []
+        arguments += ["--profile", os.fspath(profile)] if profile else []
+        arguments += [f"--cores={cores}"] if cores else []
+        with chdir(self.directory):
+            run_snakemake(self.request, arguments)
+
+    def check(self) -> "DataFrame":
+        """Go through the pipeline without training. A row for each job, with its `summary` and `warnings`."""
+        with self.planned(pin=True) as plan:
+            return data_frame(list(map(asdict, checking.check(plan))), ["job", "summary", "warnings"])
+
+    def job_states(self) -> list[JobStatus]:
+        with self.planned() as plan:
+            found, rows = states(plan), []
+        for name, ids in plan.targets.items():
+            job, status = plan.jobs[ids[0]], found[ids[0]]
+            is_listed = status.state != "not needed" and job.spec.store != plan.checks
+            if name in plan.same_as and is_listed:
+                rows.append(JobStatus(name, status.state, f"same as {plan.same_as[name]}"))
+            elif name == job.spec.name and (is_listed or status.state in ("running", "failed")):
+                rows.append(status)
+        return rows
+
+    def status(self) -> "DataFrame":
+        """A row for each `job`, with its `state` and a `note`, such as the setting that put it out of date."""
+        return data_frame(list(map(asdict, self.job_states())), ["job", "state", "note"])
+
+    def finished(self) -> dict[str, Path]:
+        """The folder of each result that is current, by its path under `results/<name>`, such as `models/dpo`."""
+        with self.planned() as plan:
+            links = {link: artifact for link, artifact in plan.links.items() if is_current(plan.jobs[artifact].spec)}
+            return {link: (plan.store.root / artifact).absolute() for link, artifact in links.items()}
+
+    def path(self, path: str | os.PathLike[str]) -> Path:
+        """Where a result such as `models/dpo` or `report.html` is in the store. No later run changes what is there."""
+        with self.planned() as plan:
+            if Path(path).parts[:1] in (("logs",), ("specs",), ("tensorboard",)):
+                return (plan.folder / path).absolute()
+            link, inside = split_result_path(os.fspath(path), plan.links)
+            spec = plan.jobs[plan.links[link]].spec
+            if not is_current(spec):
+                raise UserError(f"{link} has not been made with these settings yet. Run {spec.name} first.")
+            return (spec.store / spec.id / inside).absolute()
+
+    def _findings(self) -> "Findings":
+        from fairl_steps.lib.scores.findings import Findings
+
+        with self.planned() as plan:
+            links = {link: artifact for link, artifact in plan.links.items() if is_current(plan.jobs[artifact].spec)}
+            return Findings(plan.store.root, links, plan.notes, gates={})
+
+    def scores(self) -> "DataFrame":
+        """A row for each finished evaluation of a model, with the `score` and its 95% interval, `low` to `high`."""
+        return data_frame(list(map(with_interval_columns, self._findings().scores())), SCORE_COLUMNS)
+
+    def comparisons(self) -> "DataFrame":
+        """Each model against its parent and base, and the best against the runner-up, as in the report."""
+        return data_frame(
+            list(map(with_interval_columns, self._findings().comparisons)), [*COMPARISON_COLUMNS, "roles"]
+        )
+
+    def metrics(self, stage: str) -> "DataFrame":
+        """A row for each logged step of a stage, with its validations as `eval_*`. A running stage has those so far."""
+        with self.planned() as plan:
+            name = (plan.notes[stage].alias_of if stage in plan.notes else None) or stage
+            if name not in plan.config.stages:
+                raise UserError(f"no stage is called '{stage}'. {suggest(stage, plan.config.stages)}")
+            spec = plan.job(name).spec
+            folder = spec.store / spec.id if is_current(spec) else spec.work
+            steps: dict[int, dict[str, object]] = {}
+            for line in read_whole_lines(folder / "metrics.jsonl") + read_whole_lines(folder / "validation.jsonl"):
+                steps.setdefault(line["step"], {}).update(line)
+        if not steps:
+            raise UserError(f"{stage} has not trained with these settings yet. Run it first.")
+        return data_frame([steps[step] for step in sorted(steps)])
+
+    def responses(self, job: str, model: str) -> "DataFrame":
+        """A row for each response of a model in an inference job, or for each of its answers in an evaluation."""
+        if job in self.settings()[0].evaluation:
+            return data_frame(read_jsonl(self.path(f"evaluation/{job}/{model}/samples.jsonl")))
+        return data_frame(read_jsonl(self.path(f"inference/{job}/{model}/responses.jsonl")))
+
+    def verify(self) -> upkeep.Verified:
+        """Check every file in the store against its hash. Raises `Failure` with each fault."""
+        with chdir(self.directory):
+            return upkeep.verify(Plan(self.settings()[0]))
+
+    def gc(self, delete: bool = False, forget_missing: bool = False) -> list[upkeep.Garbage]:
+        """The folders of the store that no experiment needs. With `delete`, those that were deleted."""
+        with chdir(self.directory):
+            return upkeep.collect_garbage(*self.settings(), delete, forget_missing)
+
+    def pins(self, refresh: bool = False) -> dict[str, str]:
+        """The Hub commits in use. `refresh` moves them to the newest, and what uses them then runs again."""
+        with chdir(self.directory):
+            pins = Sources.of(self.settings()[0]).pins
+            if refresh:
+                pins.refresh()
+            return dict(pins.commits)

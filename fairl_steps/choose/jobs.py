@@ -1,0 +1,77 @@
+"""One job for each name under `best`. Until it has run, the jobs that use that name are placeholders."""
+
+from pydantic import TypeAdapter
+
+from fairl_steps.core.files import read_json
+from fairl_steps.core.plan.planner import Planner
+from fairl_steps.core.settings.experiments import Best
+from fairl_steps.core.settings.rewards import RewardList, reward_titles
+from fairl_steps.core.specs import ModelNote, Spec
+from fairl_steps.core.step import STEPS, Step
+from fairl_steps.merge.jobs import add_merge
+
+
+class ChoiceSpec(Spec):
+    settings: Best
+    # The stages' names, by their ids.
+    candidates: dict[str, str]
+    # For the stages that logged the metric under another name than they would today: that name, by their ids.
+    logged_as: dict[str, str] = {}
+
+
+def _logged_name(planner: Planner, stage: str, metric: str) -> str:
+    """A reward can be relabelled without retraining, so a stored stage's metric is found by the reward's position."""
+    today = [f"eval_rewards/{title}" for title in reward_titles(planner.config.stages[stage].all_rewards())]
+    manifest = planner.plan.store.manifest(artifact := str(planner.weights(stage).stage))
+    if metric not in today or manifest is None or artifact in planner.rebuilt:
+        return metric
+    then = reward_titles(TypeAdapter(RewardList).validate_python(manifest["settings"]["rewards"]))
+    return f"eval_rewards/{then[today.index(metric)]}"
+
+
+@STEPS.register
+class Choose(Step):
+    name = "choose"
+    spec = ChoiceSpec
+    implementation = "fairl_steps.choose.step:run"
+    position = 35
+    sections = ("best",)
+    links = ("best/*",)
+    reported = ("choice.json",)
+    on_submit_host = True
+
+    @classmethod
+    def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
+        settings, plan, store = planner.config.best[name], planner.plan, planner.plan.store
+        candidates = {str(planner.weights(stage).stage): stage for stage in reversed(settings.of)}
+        names = {artifact: _logged_name(planner, stage, str(settings.by)) for artifact, stage in candidates.items()}
+        logged_as = {artifact: logged for artifact, logged in names.items() if logged != settings.by}
+        spec = planner.add(
+            cls,
+            ChoiceSpec,
+            name,
+            kind="choice",
+            ingredients={"by": settings.by, "goal": settings.goal, "candidates": sorted(candidates), "as": logged_as},
+            key=(section, name),
+            group=name,
+            settings=settings,
+            candidates=candidates,
+            logged_as=logged_as,
+            parents=list(candidates),
+        )
+        plan.links[f"best/{name}"] = spec.id
+
+        stored = store.manifest(spec.id)
+        still_holds = stored and spec.id not in planner.rebuilt and not store.parents_changed(stored)
+        if name in planner.chosen or (still_holds and all(map(store.manifest, candidates))):
+            winner = candidates[read_json(store.root / spec.id / "choice.json")["id"]]
+            note = ModelNote(alias_of=winner, parent=plan.notes[winner].parent)
+            planner.add_model(
+                planner.weights(winner).model_copy(update={"name": name}), note, winner in planner.adapters
+            )
+            # Before the choice, the run defined a rule for this merge in case the winner was an adapter.
+            add_merge(planner, name)
+        else:
+            planner.undecided.add(spec.id)
+            placeholder = planner.weights(settings.of[0]).model_copy(update={"name": name, "stage": spec.id})
+            planner.add_model(placeholder, ModelNote(), is_adapter=True)

@@ -1,0 +1,59 @@
+"""Puts a profile's GPUs and Snakemake's `--set-resources` into jobs' specs, so that they change what is launched."""
+
+import re
+from collections.abc import Mapping
+
+from pydantic import ValidationError
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.executors.base import Executor
+from fairl_steps.core.plan.graph import Plan
+from fairl_steps.core.settings.document import Document
+from fairl_steps.core.settings.resources import Resources
+from fairl_steps.core.specs import Spec
+from fairl_steps.core.step import STEPS
+
+# By the name of a job, a sweep or a task: values in Snakemake's terms.
+Overrides = Mapping[str, Mapping[str, int | str]]
+SYNONYMS = {"gpu": "gpus", "cpus_per_task": "cpus", "threads": "cpus"}
+UNITS = {"mem_mb": ("memory", "MB"), "runtime": ("time", "m")}
+
+
+def is_taken_over(name: str, value: int | str) -> bool:
+    """Whether fairl derives the reservation from it. Any other goes on to the executor as it is."""
+    return name in SYNONYMS or name in Resources.model_fields or (name in UNITS and isinstance(value, int))
+
+
+def _in_own_terms(given: Mapping[str, int | str], where: str) -> dict[str, object]:
+    changes: dict[str, object] = {}
+    for name, value in given.items():
+        if name == "gpu_model":
+            raise UserError(f"{where}: write the type and the number of GPUs together, as in gres=gpu:{value}:2.")
+        if name == "gres" and (gpus := re.fullmatch(r"gpu(?::(?!\d+$)[\w.-]+)?(?::(\d+))?", str(value).strip("'\""))):
+            changes["gpus"] = int(gpus[1] or 1)
+        elif name in UNITS and is_taken_over(name, value):
+            changes[UNITS[name][0]] = f"{value}{UNITS[name][1]}"
+        elif is_taken_over(name, value):
+            changes[SYNONYMS.get(name, name)] = value
+    return changes
+
+
+def _change(spec: Spec, changes: dict[str, object], where: str) -> None:
+    try:
+        spec.use_resources(spec.resources.with_keys(**changes))
+    except ValidationError as error:
+        raise Document(where, changes).explain(error) from None
+
+
+def apply_overrides(plan: Plan, executor: Executor, overrides: Overrides) -> None:
+    changes: dict[str, dict[str, object]] = {}
+    # A job's own name counts over that of its sweep or task.
+    for name in sorted(overrides.keys() & plan.targets.keys(), key=lambda name: -len(plan.targets[name])):
+        for artifact in plan.targets[name]:
+            changes.setdefault(artifact, {}).update(_in_own_terms(overrides[name], f"--set-resources {name}"))
+    for artifact, job in plan.jobs.items():
+        spec, usual = job.spec, executor.defaults[job.spec.step].gpus
+        if artifact in changes:
+            _change(spec, changes[artifact], f"--set-resources {spec.name}")
+        if spec.wants_gpu and spec.resources.gpus is None and usual != STEPS[spec.step].resources.gpus:
+            _change(spec, {"gpus": usual}, f"the profile's resources.yaml, for {spec.name}")

@@ -1,0 +1,78 @@
+"""Keys that every reinforcement learning method has."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import model_validator
+
+from fairl_steps.core.settings.base import Untracked, key, problem
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.core.settings.rewards import Reward, RewardList, reward_models
+from fairl_steps.core.settings.training import Stage
+
+
+class Rl(Stage, Sampling):
+    """Keys of PPO, GRPO and GSPO, besides [generation](#generation)."""
+
+    metrics = ("reward", "completions/mean_length", "completions/truncated")
+    learning_rates = (1e-6, 1e-5)
+
+    rewards: RewardList = key(..., "See [rewards](#rewards).", min_length=1)
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = key("constant", "As for every stage.")
+    temperature: float = key(1.0, "Of the rollouts, and of the log-probabilities in the loss.", gt=0)
+    group_size: int = key(8, "Completions per prompt.", ge=2)
+    minibatches: int = key(1, "Steps' worth of prompts in one rollout.", ge=1)
+    rollout_epochs: int = key(1, "Passes over each rollout.", ge=1)
+    beta: float = key(0.0, "Weight of the KL to the reference, which is the model named in `from`.", ge=0)
+    epsilon: float = key(0.2, "The ratio is clipped below at `1 - epsilon`.", gt=0)
+    epsilon_high: float | None = key(
+        None, "The ratio is clipped above at `1 + epsilon_high`. Default: `epsilon`.", gt=0
+    )
+    mask_truncated: bool = key(False, "Leave completions that reached `max_new_tokens` out of the loss.")
+    reward_normalization: Literal["none", "batch", "running"] = key(
+        "none", "Standardise the summed reward by the rollout's statistics, or by those of all rollouts so far."
+    )
+    reward_scale: float = key(1.0, "Then multiply it by this.")
+    reward_bias: float = key(0.0, "Then add this.")
+    reward_clip: float | None = key(None, "Then clip it to plus or minus this.", gt=0)
+    sft_data: Annotated[str | None, Untracked] = key(None, "A name under `data` for an added supervised loss.")
+    sft_weight: float = key(0.1, "Weight of that loss. Each step takes `batch_size` of its rows.", gt=0)
+    logged_completions: Annotated[int, Untracked] = key(4, "Completions per rollout in `completions.jsonl`.", ge=0)
+
+    @property
+    def uses_reference(self) -> bool:
+        return bool(self.beta)
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.backend == "vllm"
+
+    @property
+    def reply_tokens(self) -> int:
+        return self.max_new_tokens
+
+    def all_rewards(self) -> list[Reward]:
+        return self.rewards
+
+    def steps_for(self, rows: int) -> int:
+        return math.ceil(rows / (self.batch_size * self.minibatches)) * self.minibatches * self.rollout_epochs
+
+    def datasets(self) -> list[str]:
+        return super().datasets() + ([self.sft_data] if self.sft_data else [])
+
+    def auxiliary_models(self) -> list[str]:
+        return reward_models(self.rewards)
+
+    @model_validator(mode="after")
+    def _rl_consistent(self) -> Self:
+        self.refuse(["sft_weight"], self.sft_data is not None, "without `sft_data`")
+        if self.max_new_tokens >= self.max_length:
+            raise problem(f"leaves no room for a prompt within max_length ({self.max_length}).", "max_new_tokens")
+        if not self.reward_scale or not any(reward.weight for reward in self.rewards):
+            raise problem("every reward is multiplied by 0, so nothing would be learned.", "rewards")
+        if self.resources.strategy == "fsdp":
+            reason = "rollouts need the whole model, which fairl gathers only under DeepSpeed. Use zero3."
+            raise problem(reason, "resources", "strategy")
+        if self.backend == "vllm" and self.quantize:
+            raise problem("vLLM would sample from other weights than those trained. Use builtin.", "backend")
+        return self

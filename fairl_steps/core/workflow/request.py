@@ -1,0 +1,24 @@
+"""How `fairl run` and the Python API hand a config to Snakemake, which would parse it in its own way."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+REQUEST = "FAIRL_COMMAND"
+
+
+class Request(BaseModel):
+    """It travels as JSON in the environment variable that `REQUEST` names."""
+
+    files: list[Path] = []
+    # A whole config, in place of files.
+    values: dict[str, Any] | None = None
+    # Changes such as `stages.dpo.beta=0.2`.
+    assignments: list[str] = []
+    # Where a run that fails writes why.
+    error_file: Path | None = None
+
+    def report(self, error: str) -> None:
+        if self.error_file:
+            self.error_file.write_text(error, encoding="utf-8")

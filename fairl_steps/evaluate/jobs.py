@@ -1,0 +1,127 @@
+"""One job for each evaluation and model."""
+
+from pathlib import Path
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.plan.downloads import without_secrets
+from fairl_steps.core.plan.planner import Planner
+from fairl_steps.core.settings.formats import MMLU_FILE, format_of
+from fairl_steps.core.settings.resources import DefaultResources, Resources
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.core.settings.tasks import Evaluation, Inference
+from fairl_steps.core.specs import DataRef, EndpointRef, ModelRef, Source
+from fairl_steps.core.step import STEPS, Step
+from fairl_steps.evaluate.tasks import Gsm8k, LmEval, MultipleChoice, RewardTask
+from fairl_steps.infer.jobs import Infer, TaskSpec, add_task, model_to_run
+from fairl_steps.merge.jobs import merged_model
+from fairl_steps.prepare.jobs import add_preparation, add_rows
+from fairl_steps.train.jobs import add_snapshots
+
+
+@STEPS.register
+class Evaluate(Step):
+    name = "evaluate"
+    spec = TaskSpec
+    implementation = "fairl_steps.evaluate.step:run"
+    position = 60
+    sections = ("evaluation",)
+    links = ("evaluation/*/*",)
+    reported = ("summary.json",)
+    resources = DefaultResources(gpus=1, cpus=8, time="4h")
+
+    @classmethod
+    def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
+        (task, data), ids = task_and_questions(planner, name), []
+        for model in _models(planner, task):
+            if isinstance(model, EndpointRef) and isinstance(task, MultipleChoice) and not task.chat:
+                fix = "Set `chat: true`, so that every model is asked alike."
+                with planner.at(section, name):
+                    raise UserError(f"{model.name} is an endpoint, which takes chats. {fix}")
+            if isinstance(task, RewardTask):
+                ids.append(_add_reward_task(planner, f"{name}_{model.name}", task, model, data, section, name))
+            else:
+                ids.append(add_task(planner, cls, f"{name}_{model.name}", task, model, data, section, name))
+            planner.plan.links[f"evaluation/{name}/{model.name}"] = ids[-1]
+        planner.add_target(name, ids, section, name)
+
+
+def _models(planner: Planner, task: Evaluation) -> list[ModelRef | EndpointRef]:
+    models: list[ModelRef | EndpointRef] = []
+    for name in planner.config.models_of(task):
+        snapshots = add_snapshots(planner, name) if task.curve else []
+        for snapshot in map(planner.weights, snapshots):
+            # A merge of every snapshot would fill the disk, so they run as adapters wherever that works.
+            models.append(merged_model(planner, snapshot.name) if task.uses_vllm or snapshot.quantized else snapshot)
+        models.append(model_to_run(planner, name))
+    return models
+
+
+def task_and_questions(planner: Planner, name: str) -> tuple[Evaluation, DataRef]:
+    """An evaluation's settings as they may be stored, and its questions, whose preparation this adds to the plan."""
+    task, key = planner.config.evaluation[name], ("evaluation", name)
+    stored = task
+    if isinstance(task, MultipleChoice | Gsm8k):
+        stored = task.model_copy(update={"path": without_secrets(task.path)})
+    if task.dataset:
+        return stored, planner.data[task.dataset]
+    if isinstance(task, Gsm8k):
+        # A folder or a Hub dataset has splits, and the default one is for training.
+        split = None if format_of(Path(task.path)) else "test"
+        subset = "main" if split and not Path(task.path).exists() else None
+        return stored, add_rows(planner, Data(path=task.path, template="gsm8k", split=split, subset=subset), *key)
+    ingredients: dict[str, object]
+    if isinstance(task, MultipleChoice):
+        with planner.at(*key, "path"):
+            source = planner.sources.data(task.path, task.revision, None, whole_folder=True)
+        # In MMLU's layout, a file's name gives its subject and split.
+        names = {path: Path(path).name if MMLU_FILE.fullmatch(Path(path).name) else None for path in source.files}
+        ingredients = {
+            "task": task.task,
+            "split": task.split,
+            "subjects": sorted(task.subjects or []),
+            "examples": source.kind != "files" and task.task != "mmlu" and task.shots > 0,
+            "files": [[names[path], content] for path, content in source.files.items()],
+        }
+        path = without_secrets(task.path)
+    elif isinstance(task, LmEval):
+        with planner.at(*key, "include_path"):
+            files = planner.sources.folder(task.include_path) if task.include_path else {}
+        # lm-eval downloads a task's data by itself, so it counts as the Hub.
+        source, path = Source(kind="hub", path=task.name, files=files), task.name
+        ingredients = {"task": task.task, "name": task.name, "files": list(files.values())}
+    else:
+        source, path, ingredients = Source(kind="hub", path=task.task), task.task, {"settings": task}
+    artifact = add_preparation(planner, stored, source, ingredients, *key)
+    return stored, DataRef(name=name, id=artifact, settings=Data(path=path))
+
+
+def _add_reward_task(
+    planner: Planner, name: str, task: RewardTask, model: ModelRef | EndpointRef, data: DataRef, *key: str
+) -> str:
+    """Two jobs, so that a change to the rewards asks the model nothing again."""
+    split = task.split or ("validation" if data.settings.validation else None)
+    inference = Inference(
+        **{field: value for field, value in task if field in Inference.model_fields} | {"split": split}
+    )
+    responses = add_task(planner, Infer, f"{name}_responses", inference, model, data, *key)
+    rewards, files = planner.rewards(task.rewards, *key)
+    auxiliary = {judge: merged_model(planner, judge) for judge in task.auxiliary_models()}
+    return planner.add(
+        Evaluate,
+        TaskSpec,
+        name,
+        kind="evaluation",
+        ingredients={"responses": responses, "settings": task.rewards, "rewards": rewards},
+        key=key,
+        group=key[1],
+        settings=task,
+        seed=planner.config.seed,
+        model=model.model_copy(update={"merged": None}) if isinstance(model, ModelRef) else model,
+        data=data,
+        responses=responses,
+        helpers=auxiliary,
+        files=files,
+        parents=[responses, data.id],
+        resources=task.resources if auxiliary else Resources(),
+        wants_gpu=bool(auxiliary),
+    ).id

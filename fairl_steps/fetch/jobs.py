@@ -1,0 +1,52 @@
+"""One download for each Hub model that the config uses."""
+
+from pathlib import Path
+
+from fairl_steps.core.plan.planner import Planner
+from fairl_steps.core.settings.services import Endpoint
+from fairl_steps.core.specs import EndpointRef, ModelRef, Pretrained, Spec
+from fairl_steps.core.step import STEPS, Step
+from fairl_steps.core.store.artifacts import Manifest
+
+
+class FetchSpec(Spec):
+    model: Pretrained
+
+
+@STEPS.register
+class Fetch(Step):
+    name = "fetch"
+    spec = FetchSpec
+    implementation = "fairl_steps.fetch.step:run"
+    position = 10
+    on_submit_host = True
+    wanted = False
+
+    @classmethod
+    def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
+        """The planner calls this when a pretrained model is first used, so one that nothing uses is not downloaded."""
+        plan, settings = planner.plan, planner.config.pretrained[name]
+        if isinstance(settings, Endpoint):
+            plan.models[name] = EndpointRef(name=name, settings=settings)
+            return
+        key = ("model",) if name == "base" else (section, name)
+        with planner.at(*key):
+            root = planner.sources.model(settings)
+        plan.models[name] = ModelRef(name=name, root=root)
+        if root.revision:
+            spec = planner.add(
+                cls,
+                FetchSpec,
+                f"fetch_{name}",
+                ingredients={"folder": str(root.folder), "code": root.trust_remote_code},
+                key=key,
+                store=plan.checks,
+                model=root,
+            )
+            planner.downloads[root.folder] = spec.id
+
+    @classmethod
+    def missing_files(cls, spec: Spec, manifest: Manifest) -> list[Path]:
+        """Its files are in the Hub's cache, which users clear."""
+        assert isinstance(spec, FetchSpec)
+        return [spec.model.folder / name for name in manifest["files"] if not (spec.model.folder / name).exists()]

@@ -1,0 +1,19 @@
+"""The last job of a config that has gates."""
+
+from fairl_steps.core.plan.planner import Planner
+from fairl_steps.core.specs import Spec
+from fairl_steps.core.step import STEPS, Step
+
+
+@STEPS.register
+class CheckGates(Step):
+    name = "gate"
+    implementation = "fairl_steps.gate.step:run"
+    position = 95
+    on_submit_host = True
+
+    @classmethod
+    def add_last_jobs(cls, planner: Planner) -> None:
+        if any(task.gate for task in planner.config.evaluation.values()):
+            report = planner.plan.links["report"]
+            planner.add(cls, Spec, "gates", kind="gates", ingredients={"report": report}, parents=[report])

@@ -1,0 +1,99 @@
+"""One job for each inference entry and model. Evaluations run their models through the same spec."""
+
+from fairl_steps.core.plan.planner import Planner, identity
+from fairl_steps.core.settings.resources import DefaultResources, Resources
+from fairl_steps.core.settings.rewards import FunctionReward
+from fairl_steps.core.settings.tasks import AnyEvaluation, Evaluation, Generative, Inference, Task
+from fairl_steps.core.specs import DataRef, EndpointRef, ModelRef, Spec
+from fairl_steps.core.step import STEPS, Step
+from fairl_steps.merge.jobs import merged_model
+
+
+class TaskSpec(Spec):
+    settings: AnyEvaluation | Inference
+    seed: int
+    model: ModelRef | EndpointRef
+    data: DataRef
+    # For a task that scores an inference job's responses, that job's id.
+    responses: str | None = None
+
+    @property
+    def weights(self) -> ModelRef:
+        """The model, in a job that the config's checks let no endpoint do."""
+        assert isinstance(self.model, ModelRef)
+        return self.model
+
+    def models(self) -> list[ModelRef]:
+        return [self.model, *super().models()] if isinstance(self.model, ModelRef) else super().models()
+
+    def optional_packages(self) -> dict[str, str]:
+        return self.settings.optional_packages()
+
+    def has_known_imports(self) -> bool:
+        needs_scipy = isinstance(self.settings, Evaluation) and not self.settings.is_accuracy
+        return not needs_scipy and not any(isinstance(one, FunctionReward) for one in self.settings.all_rewards())
+
+    def use_resources(self, resources: Resources) -> None:
+        self.settings = self.settings.with_keys(resources=resources)
+        super().use_resources(resources)
+
+
+@STEPS.register
+class Infer(Step):
+    name = "infer"
+    spec = TaskSpec
+    implementation = "fairl_steps.infer.step:run"
+    position = 50
+    sections = ("inference",)
+    links = ("inference/*/*",)
+    reported = ("responses.csv",)
+    resources = DefaultResources(gpus=1, cpus=8, time="4h")
+    leads_to_models = True
+
+    @classmethod
+    def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
+        task, ids = planner.config.inference[name], []
+        for model in [model_to_run(planner, model) for model in planner.config.models_of(task)]:
+            ids.append(
+                add_task(planner, cls, f"{name}_{model.name}", task, model, planner.data[task.data], section, name)
+            )
+            planner.plan.links[f"inference/{name}/{model.name}"] = ids[-1]
+        planner.add_target(name, ids, section, name)
+
+
+def model_to_run(planner: Planner, name: str) -> ModelRef | EndpointRef:
+    model = planner.model(name)
+    return model if isinstance(model, EndpointRef) else merged_model(planner, name)
+
+
+def add_task(
+    planner: Planner, step: type[Step], name: str, task: Task, model: ModelRef | EndpointRef, data: DataRef, *key: str
+) -> str:
+    """Add the job that runs one model on a task, and return its id."""
+    own_seed = task.seed if isinstance(task, Generative) else None
+    seed = planner.config.seed if own_seed is None else own_seed
+    is_endpoint = isinstance(model, EndpointRef)
+    resources = task.resources.model_copy(update={"processes": 1} if task.is_one_process else {})
+    spec = planner.add(
+        step,
+        TaskSpec,
+        name,
+        kind="inference" if step is Infer else "evaluation",
+        ingredients={
+            "settings": task,
+            "seed": seed if task.is_random else None,
+            "data": data.id,
+            "model": identity(model),
+        },
+        key=key,
+        group=key[1],
+        settings=task,
+        seed=seed,
+        model=model,
+        data=data,
+        parents=[data.id],
+        resources=Resources() if is_endpoint else resources,
+        wants_gpu=not is_endpoint,
+    )
+    planner.plan.jobs[spec.id].on_submit_host = is_endpoint  # Compute nodes may not reach it.
+    return spec.id

@@ -1,0 +1,30 @@
+"""Sequences as padded tensors, which is how TRL's trainers hand rows to a model."""
+
+from collections import abc
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fairl_steps.lib.data.chat import Sequence
+
+
+def padded(rows: abc.Sequence[abc.Sequence[float]], fill: float, left: bool = False) -> Tensor:
+    """[rows, longest row], in the type of `fill`."""
+    width = max(map(len, rows))
+    table = np.full((len(rows), width), fill, np.float32 if isinstance(fill, float) else type(fill))
+    for line, row in zip(table, rows, strict=True):
+        line[slice(width - len(row), None) if left else slice(len(row))] = row
+    return torch.from_numpy(table)
+
+
+def batch_of(sequences: list[Sequence], pad: int, device: torch.device | None = None) -> dict[str, Tensor]:
+    """Sequences as a model's arguments. On the shared path no computation goes to their padding."""
+    input_ids = padded([sequence.ids for sequence in sequences], pad)
+    lengths = torch.tensor([len(sequence.ids) for sequence in sequences])
+    batch = {
+        "input_ids": input_ids,
+        "attention_mask": (torch.arange(input_ids.shape[1]) < lengths[:, None]).long(),
+        "labels": input_ids.masked_fill(~padded([sequence.trained for sequence in sequences], False), -100),
+    }
+    return {name: values.to(device) for name, values in batch.items()}

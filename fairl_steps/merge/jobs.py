@@ -1,0 +1,58 @@
+"""A merge for each exported stage, and for each adapter that another job needs as plain weights."""
+
+from fairl_steps.core.plan.planner import Planner, identity
+from fairl_steps.core.settings.resources import DefaultResources
+from fairl_steps.core.specs import ModelRef, Spec
+from fairl_steps.core.step import STEPS, Step
+
+
+class MergeSpec(Spec):
+    model: ModelRef
+
+    def models(self) -> list[ModelRef]:
+        return [self.model]
+
+    def has_known_imports(self) -> bool:
+        return True
+
+
+@STEPS.register
+class Merge(Step):
+    name = "merge"
+    spec = MergeSpec
+    implementation = "fairl_steps.merge.step:run"
+    position = 40
+    sections = ("stages", "best")
+    links = ("models/*",)
+    reported = ("README.md",)
+    resources = DefaultResources(cpus=8)
+    wanted = False
+    leads_to_models = True
+
+    @classmethod
+    def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
+        config = planner.config
+        if config.export is None or name in config.export:
+            planner.plan.links[f"models/{name}"] = merged = add_merge(planner, name)
+            planner.plan.jobs[merged].wanted = True
+
+
+def add_merge(planner: Planner, name: str) -> str:
+    model, note = planner.weights(name), planner.plan.notes[name]
+    stage = note.snapshot_of[0] if note.snapshot_of else name
+    return planner.add(
+        Merge,
+        MergeSpec,
+        f"merge_{name}",
+        ingredients={"stage": identity(model)},
+        key=("best" if name in planner.config.best else "stages", stage),
+        group=f"merge_{planner.sweep_of.get(stage, stage)}",
+        model=model,
+        resources=planner.config.merge_resources,
+    ).id
+
+
+def merged_model(planner: Planner, name: str) -> ModelRef:
+    """A model as plain weights. For an adapter, that adds its merge to the plan."""
+    model = planner.weights(name)
+    return model.model_copy(update={"merged": add_merge(planner, name)}) if name in planner.adapters else model

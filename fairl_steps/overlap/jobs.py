@@ -1,0 +1,57 @@
+"""For each evaluation of a trained model, one job that checks it for contamination."""
+
+from pathlib import Path
+
+from fairl_steps.core.files import read_json
+from fairl_steps.core.plan.planner import Planner
+from fairl_steps.core.settings.resources import DefaultResources
+from fairl_steps.core.settings.tasks import AnyEvaluation, OnRows
+from fairl_steps.core.specs import DataRef, Spec
+from fairl_steps.core.step import STEPS, Step
+from fairl_steps.evaluate.jobs import task_and_questions
+from fairl_steps.evaluate.tasks import MultipleChoice
+
+
+class OverlapSpec(Spec):
+    settings: AnyEvaluation
+    data: DataRef
+    trained_on: list[DataRef]
+
+
+@STEPS.register
+class Overlap(Step):
+    name = "overlap"
+    spec = OverlapSpec
+    implementation = "fairl_steps.overlap.step:run"
+    position = 65
+    sections = ("evaluation",)
+    links = ("overlap/*",)
+    reported = ("report.json",)
+    resources = DefaultResources(memory="8GB")
+
+    @classmethod
+    def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
+        config, (task, data) = planner.config, task_and_questions(planner, name)
+        names = {dataset for stage in config.ancestry(config.models_of(task)) for dataset in stage.datasets()}
+        trained_on = dict(sorted({planner.data[dataset].id: planner.data[dataset] for dataset in names}.items()))
+        if trained_on and isinstance(task, OnRows | MultipleChoice):
+            planner.plan.links[f"overlap/{name}"] = planner.add(
+                cls,
+                OverlapSpec,
+                f"overlap_{name}",
+                ingredients={"data": data.id, "split": task.split, "limit": task.limit, "trained_on": list(trained_on)},
+                key=(section, name),
+                settings=task,
+                data=data,
+                trained_on=list(trained_on.values()),
+                parents=[data.id, *trained_on],
+            ).id
+
+
+def overlap_warning(task: str, folder: Path) -> str | None:
+    """What to tell the user of a finished job's result."""
+    report = read_json(folder / "report.json")
+    if not report["overlapping"]:
+        return None
+    counts = f"{report['overlapping']} of {task}'s {report['questions']} questions"
+    return f"{counts} stand in the training data, the first at {report['examples'][0]['found_at']}."

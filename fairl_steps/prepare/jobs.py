@@ -1,0 +1,89 @@
+"""One job for each dataset, and one for each evaluation that brings its own questions."""
+
+from pathlib import Path
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.plan.downloads import without_secrets
+from fairl_steps.core.plan.planner import Planner
+from fairl_steps.core.settings.formats import format_of
+from fairl_steps.core.settings.resources import DefaultResources, Resources
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.core.settings.tasks import AnyEvaluation, Evaluation
+from fairl_steps.core.specs import DataRef, Source, Spec
+from fairl_steps.core.step import STEPS, Step
+from fairl_steps.score.jobs import scored_responses
+
+
+class PrepareSpec(Spec):
+    settings: Data | AnyEvaluation
+    source: Source
+    seed: int
+
+    def input_files(self) -> list[dict[str, str]]:
+        return [self.source.files]
+
+    def optional_packages(self) -> dict[str, str]:
+        return self.settings.optional_packages() if isinstance(self.settings, Evaluation) else {}
+
+
+@STEPS.register
+class Prepare(Step):
+    name = "prepare"
+    spec = PrepareSpec
+    implementation = "fairl_steps.prepare.step:run"
+    position = 20
+    sections = ("data",)
+    links = ("data/*",)
+    reported = ("report.json",)
+    resources = DefaultResources(memory="4GB")
+    leads_to_models = True
+
+    @classmethod
+    def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
+        planner.data[name] = add_rows(planner, planner.config.data[name], section, name)
+        planner.plan.links[f"data/{name}"] = planner.data[name].id
+
+
+def add_preparation(
+    planner: Planner, settings: Data | Evaluation, source: Source, ingredients: dict[str, object], *key: str
+) -> str:
+    """Add the job that reads a source for the config's entry at `key`, and return its id."""
+    name = f"prepare_{key[1]}"
+    spec = planner.add(
+        Prepare,
+        PrepareSpec,
+        name,
+        kind="data" if isinstance(settings, Data) else "questions",
+        ingredients=ingredients | {"revision": source.revision},
+        key=key,
+        group=name,
+        settings=settings,
+        source=source,
+        seed=planner.config.seed,
+        parents=list(source.artifacts.values()),
+        resources=settings.resources if isinstance(settings, Data) else Resources(),
+    )
+    planner.plan.jobs[spec.id].on_submit_host = source.kind == "hub"  # Compute nodes may be offline.
+    return spec.id
+
+
+def add_rows(planner: Planner, settings: Data, section: str, name: str) -> DataRef:
+    if settings.responses:
+        source = scored_responses(planner, name, settings.responses, section, name, "responses")
+        assert source.prompts
+        settings = settings.model_copy(update={"chat": settings.chat and source.prompts.settings.chat})
+    else:
+        with planner.at(section, name, "path"):
+            source = planner.sources.data(settings.path, settings.revision, settings.split)
+            if settings.subset and source.kind != "hub":
+                raise UserError("`subset` has no effect on files. Remove it.")
+        settings = settings.model_copy(update={"path": without_secrets(settings.path)})
+    ingredients: dict[str, object] = {
+        "settings": settings,
+        "seed": planner.config.seed if settings.validation else None,
+        "files": [[format_of(Path(path)), content] for path, content in source.files.items()],
+        "responses": list(source.artifacts.values()),
+    }
+    return DataRef(
+        name=name, id=add_preparation(planner, settings, source, ingredients, section, name), settings=settings
+    )

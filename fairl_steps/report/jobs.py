@@ -1,0 +1,51 @@
+"""The job that writes the report, once every linked result is there."""
+
+from fairl_steps import __version__
+from fairl_steps.core.plan.graph import Plan
+from fairl_steps.core.plan.planner import Planner
+from fairl_steps.core.settings.experiments import Gate
+from fairl_steps.core.specs import ModelNote, Node, Spec
+from fairl_steps.core.step import STEPS, Step
+from fairl_steps.report.summary import summarize
+
+
+class ReportSpec(Spec):
+    folder: str
+    links: dict[str, str]
+    notes: dict[str, ModelNote]
+    graph: dict[str, Node]
+    gates: dict[str, Gate]
+
+
+@STEPS.register
+class Report(Step):
+    name = "report"
+    spec = ReportSpec
+    implementation = "fairl_steps.report.step:run"
+    position = 90
+    links = ("report",)
+    reported = ("report.html", "*.csv")
+    on_submit_host = True
+
+    @classmethod
+    def add_last_jobs(cls, planner: Planner) -> None:
+        plan = planner.plan
+        folder, links, graph = str(plan.folder), dict(plan.links), plan.boxes()
+        gates = {name: task.gate for name, task in planner.config.evaluation.items() if task.gate}
+        shown = {"folder": folder, "links": links, "notes": plan.notes, "gates": gates, "graph": graph}
+        plan.links["report"] = planner.add(
+            cls,
+            ReportSpec,
+            "report",
+            ingredients={**shown, "order": list(links), "fairl": __version__},
+            folder=folder,
+            links=links,
+            notes=plan.notes,
+            gates=gates,
+            graph=graph,
+            parents=list(links.values()),
+        ).id
+
+    @classmethod
+    def summary(cls, plan: Plan) -> str:
+        return summarize(plan.folder, list(plan.links))

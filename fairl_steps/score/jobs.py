@@ -1,0 +1,58 @@
+"""The jobs that give rewards to responses which are to become data."""
+
+from fairl_steps.core.plan.planner import Planner
+from fairl_steps.core.settings.resources import DefaultResources
+from fairl_steps.core.settings.rewards import RewardList, reward_models
+from fairl_steps.core.settings.sources import Responses
+from fairl_steps.core.settings.tasks import Inference
+from fairl_steps.core.specs import DataRef, Source, Spec
+from fairl_steps.core.step import STEPS, Step
+from fairl_steps.merge.jobs import merged_model
+
+
+class ScoreSpec(Spec):
+    rewards: RewardList
+    inference: Inference
+    # The id of the inference job.
+    responses: str
+    data: DataRef
+
+
+@STEPS.register
+class Score(Step):
+    name = "score"
+    spec = ScoreSpec
+    implementation = "fairl_steps.score.step:run"
+    position = 55
+    resources = DefaultResources(gpus=1, cpus=8, memory="16GB", time="4h")
+    leads_to_models = True
+
+
+def scored_responses(planner: Planner, name: str, settings: Responses, *key: str) -> Source:
+    """The source of a dataset of responses. Scoring is a job of its own, so another `keep` asks no reward again."""
+    inference = planner.config.inference[settings.of]
+    prompts = planner.data[inference.data]
+    artifacts = {model: planner.plan.links[f"inference/{settings.of}/{model}"] for model in inference.models or []}
+    if settings.rewards:
+        rewards, files = planner.rewards(settings.rewards, *key)
+        auxiliary = {model: merged_model(planner, model) for model in reward_models(settings.rewards)}
+        for model, responses in artifacts.items():
+            artifacts[model] = planner.add(
+                Score,
+                ScoreSpec,
+                f"score_{name}_{model}",
+                kind="scores",
+                ingredients={"responses": responses, "settings": settings.rewards, "rewards": rewards},
+                key=key,
+                group=f"score_{name}",
+                rewards=settings.rewards,
+                inference=inference,
+                responses=responses,
+                data=prompts,
+                helpers=auxiliary,
+                files=files,
+                parents=[responses, prompts.id],
+                resources=settings.resources,
+                wants_gpu=bool(auxiliary),
+            ).id
+    return Source(kind="responses", path=settings.of, artifacts=artifacts, inference=inference, prompts=prompts)

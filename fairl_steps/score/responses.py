@@ -1,0 +1,23 @@
+"""The rewards of an inference job's responses."""
+
+from fairl_steps.core.files import read_jsonl
+from fairl_steps.core.settings.tasks import Generative
+from fairl_steps.infer.jobs import TaskSpec
+from fairl_steps.lib.data.stored import task_rows
+from fairl_steps.lib.data.values import Row
+from fairl_steps.lib.parts import in_parts
+from fairl_steps.lib.rewards.base import Completion
+from fairl_steps.lib.rewards.combined import Rewards
+from fairl_steps.score.jobs import ScoreSpec
+
+RESPONSES_PER_PART = 256
+# A prepared row, a line of responses.jsonl that answers it, and that line's rewards.
+Marked = tuple[Row, Row, Row]
+
+
+def score_responses(spec: ScoreSpec | TaskSpec, asked: Generative, rewards: Rewards) -> list[Marked]:
+    rows = [row for row in task_rows(spec.store, spec.data, asked) for _ in range(asked.samples)]
+    lines = read_jsonl(spec.store / str(spec.responses) / "responses.jsonl")
+    data = spec.data.settings
+    completions = [Completion.of(line["response"], row, data) for row, line in zip(rows, lines, strict=True)]
+    return list(zip(rows, lines, in_parts(spec, completions, RESPONSES_PER_PART, "response", rewards), strict=True))

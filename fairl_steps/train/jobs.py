@@ -1,0 +1,143 @@
+"""One job for each stage."""
+
+from pathlib import Path
+from typing import Any
+
+from fairl_steps.core.plan.planner import Planner, identity
+from fairl_steps.core.settings.experiments import Wandb
+from fairl_steps.core.settings.resources import DefaultResources, Resources
+from fairl_steps.core.settings.rewards import FunctionReward
+from fairl_steps.core.settings.training import AnyStage
+from fairl_steps.core.specs import DataRef, ModelNote, ModelRef, Spec
+from fairl_steps.core.step import STEPS, Step
+from fairl_steps.merge.jobs import merged_model
+from fairl_steps.train.deepspeed_file import read_deepspeed
+
+
+class TrainSpec(Spec):
+    settings: AnyStage
+    seed: int
+    start: ModelRef
+    data: dict[str, DataRef]
+    deepspeed: dict[str, Any] | None = None
+    tensorboard: Path | None = None
+    wandb: Wandb | None = None
+
+    @property
+    def trained(self) -> ModelRef:
+        """The model that this stage makes."""
+        return self.start.model_copy(
+            update={
+                "name": self.name,
+                "stage": self.id,
+                "merged": None,
+                "added_tokens": self.start.added_tokens + self.settings.new_tokens,
+                "pad_token": self.settings.chosen_pad_token or self.start.pad_token,
+                "quantized": self.start.quantized or bool(self.settings.quantize),
+            }
+        )
+
+    def models(self) -> list[ModelRef]:
+        return [self.start, *super().models()]
+
+    def optional_packages(self) -> dict[str, str]:
+        needs = [
+            (self.settings.quantize, "bitsandbytes", "`quantize`"),
+            (self.resources.zero_stage, "deepspeed", f"`strategy: {self.resources.strategy}`"),
+            (self.settings.uses_vllm, "vllm", "`backend: vllm`"),
+            (self.tensorboard, "tensorboard", "`tensorboard`"),
+            (self.wandb, "wandb", "`wandb`"),
+        ]
+        return {module: setting for needed, module, setting in needs if needed}
+
+    def has_known_imports(self) -> bool:
+        own_code = any(isinstance(reward, FunctionReward) for reward in self.settings.all_rewards())
+        return not own_code and "optim" not in self.settings.trainer
+
+    def memory_advice(self) -> str:
+        stage, sharded = self.settings, self.resources.strategy in ("zero3", "fsdp")
+        options = {
+            "lower `micro_batch_size`" if stage.fixed_micro_batch else "lower `micro_batch_tokens`": True,
+            "set `gradient_checkpointing: true`": not stage.gradient_checkpointing,
+            "lower `concurrency`, if it happened during a rollout": stage.reply_tokens > 0,
+            "use more GPUs with `resources.strategy: zero3`": not (sharded or stage.quantize),
+            "set `resources.offload`": not stage.resources.offload,
+            "add `lora`": not stage.lora,
+            "add `quantize: nf4`": bool(stage.lora and not (sharded or stage.quantize)),
+        }
+        return f"In order of cost: {'; '.join(option for option, applies in options.items() if applies)}."
+
+    def use_resources(self, resources: Resources) -> None:
+        self.settings = self.settings.with_keys(resources=resources)
+        self.resources, self.deepspeed = resources, read_deepspeed(self.settings)
+
+
+@STEPS.register
+class Train(Step):
+    name = "train"
+    spec = TrainSpec
+    implementation = "fairl_steps.train.step:run"
+    position = 30
+    sections = ("stages",)
+    links = ("stages/*",)
+    reported = ("rows.json",)
+    resources = DefaultResources(gpus=1, cpus=8, time="4h")
+    precious = True
+    leads_to_models = True
+
+    @classmethod
+    def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
+        config, key, sweep = planner.config, (section, name), planner.sweep_of.get(name)
+        stage = config.stages[name].model_copy(update={"learning_rate": config.stages[name].peak_learning_rate})
+        with planner.at(*key, "resources", "deepspeed"):
+            deepspeed = read_deepspeed(stage)
+        # A quantised stage keeps its parents' adapters beside the base, and needs no merge.
+        start = planner.weights(stage.start) if stage.quantize else merged_model(planner, stage.start)
+        auxiliary = {model: merged_model(planner, model) for model in stage.auxiliary_models()}
+        data = {dataset: planner.data[dataset] for dataset in stage.datasets()}
+        seed = config.seed if stage.seed is None else stage.seed
+        rewards, files = planner.rewards(stage.all_rewards(), *key)
+        critic = stage.critic_source
+        spec = planner.add(
+            cls,
+            TrainSpec,
+            name,
+            kind=stage.method,
+            ingredients={
+                "settings": stage,
+                "seed": seed,
+                "start": identity(start),
+                "data": [data[dataset].id for dataset in stage.datasets()],
+                "micro_batch_size": stage.fixed_micro_batch if stage.couples_rows else None,
+                "eval_steps": stage.eval_steps if stage.early_stopping else None,
+                "rewards": rewards,
+                "critic": identity(auxiliary[critic]) if critic in auxiliary else critic,
+            },
+            key=key,
+            group=sweep or name,
+            settings=stage,
+            seed=seed,
+            start=start,
+            data=data,
+            helpers=auxiliary,
+            files=files,
+            deepspeed=deepspeed,
+            tensorboard=planner.plan.folder / "tensorboard" / name if config.tensorboard else None,
+            wandb=config.wandb and config.wandb.model_copy(update={"name": config.wandb.name or config.name}),
+            parents=[dataset.id for dataset in data.values()],
+            resources=stage.resources,
+            wants_gpu=True,
+        )
+        values = planner.document.sweeps[sweep][name] if sweep else {}
+        planner.add_model(spec.trained, ModelNote(parent=stage.start, sweep=sweep, values=values), bool(stage.lora))
+        planner.plan.links[f"stages/{name}"] = spec.id
+
+
+def add_snapshots(planner: Planner, name: str) -> list[str]:
+    """Makes a stage's snapshots usable as models, and returns their names."""
+    count = planner.config.stages[name].curve_points if name in planner.config.stages else 0
+    names = [f"{name}_snapshot-{number}" for number in range(1, count + 1)]
+    for number, own in enumerate(names, 1):
+        model = planner.weights(name).model_copy(update={"name": own, "snapshot": number})
+        planner.add_model(model, ModelNote(snapshot_of=(name, number)), name in planner.adapters)
+    return names

@@ -7,6 +7,8 @@ from safetensors.torch import load_file
 from tiny import CHATML, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from fairl_steps.lib.models.adapters import load_trained
+
 LORA = {"lora": {"r": 4}, "learning_rate": 0.02}
 OVERFIT = {"max_steps": 60, "learning_rate": 0.02, "schedule": "constant", "batch_size": 1}
 IDS = torch.arange(5, 40)[None]
@@ -44,7 +46,7 @@ def reply(project, name, text):
 
 
 @pytest.mark.parametrize("middle", [LORA, {}])
-def test_adapter_chain(project, middle):
+def test_a_merge_holds_every_adapter_of_the_chain(project, middle):
     stages = {
         "a": stage("sft", **LORA),
         "b": stage("sft", **middle, **{"from": "a"}),
@@ -65,7 +67,7 @@ def test_adapter_chain(project, middle):
         {"target_modules": ["embed_tokens", "q_proj"]},
     ],
 )
-def test_tied_merge(project, lora):
+def test_a_merge_keeps_a_head_that_was_trained_apart_from_its_embeddings(project, lora):
     trained = at_end(project, "s", stages={"s": stage("sft", lora=lora, learning_rate=0.02)})
     merged = exported(project, "s")
     assert not torch.equal(merged.lm_head.weight, merged.model.embed_tokens.weight)
@@ -73,13 +75,13 @@ def test_tied_merge(project, lora):
 
 
 @pytest.mark.parametrize("lora", [None, True])
-def test_added_tokens(project, lora):
+def test_a_merged_model_writes_its_added_tokens(project, lora):
     project.write("rows.jsonl", [{"prompt": "ping", "completion": "<up><down>"}])
     project.run(stages={"s": stage("sft", lora=lora, add_tokens=["<up>", "<down>"], **OVERFIT)})
     assert reply(project, "s", "ping") == ["<up>", "<down>", "<|im_end|>"]
 
 
-def test_stop_token(project):
+def test_a_merged_model_stops_at_the_templates_end_of_turn(project):
     project.write("rows.jsonl", [{"prompt": "ping", "completion": "pong"}])
     base = save_model("base", make_tokenizer(template=None, eos="</s>"))
     model = {"path": base, "chat_template": project.write("chat.jinja", CHATML)}
@@ -110,7 +112,7 @@ def test_what_is_trained_stays_in_float32_under_bf16(project, method):
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
-def test_qlora_merge(project, kind):
+def test_a_qlora_merge_is_the_dequantised_base_plus_the_update(project, kind):
     import bitsandbytes.functional as bnb
 
     project.run(stages={"s": stage("sft", quantize=kind, **LORA)})
@@ -150,3 +152,14 @@ def test_every_method_trains_and_merges_with_qlora(project, method, kind):
     project.run(stages=stages, export=["s"])
     assert all(weight.abs().max() > 0 for name, weight in project.weights("s").items() if "lora_B" in name)
     assert "quantization_config" not in project.read("models/s/config.json")
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe"])
+def test_a_lora_stage_on_experts_loads_in_16_bits(project, architecture):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    model = save_model("tiny", architecture=architecture, **experts)
+    project.run(model=model, stages={"s": stage("sft", lora=True, learning_rate=0.02)})
+    plan = project.plan()
+    narrow = load_trained(plan.models["s"], plan.store.root, torch.bfloat16)
+    merged, base = log_probs(exported(project, "s")), log_probs(AutoModelForCausalLM.from_pretrained(model))
+    assert (log_probs(narrow) - merged).abs().mean() < 0.1 * (base - merged).abs().mean()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
-from peft.tuners.lora import Linear, LoraLayer
+from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -129,14 +129,19 @@ class FrozenUpdate:
 def freeze_adapter(model: PreTrainedModel, folder: Path, manifest: Manifest) -> PreTrainedModel:
     """Keep an adapter beside quantised or 16-bit weights. Merged into them, much of it would be rounded away."""
     adapted = _attach(model, folder, manifest)
+    merged = 0
     for layer in [module for module in adapted.modules() if isinstance(module, LoraLayer)]:
-        if "default" in layer.lora_A and hasattr(layer.get_base_layer(), "weight"):
+        # PEFT adapts experts and routers as bare parameters, whose modules are no linear layers.
+        if "default" in layer.lora_A and not isinstance(layer, ParamWrapper):
             update = FrozenUpdate(
                 layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
             )
             layer.get_base_layer().register_forward_hook(update)
         else:
             layer.merge()
+            merged += 1
+    if merged and model.dtype != torch.float32:
+        warn(f"{merged} of {manifest['name']}'s LoRA layers are merged into 16-bit weights, which rounds their update.")
     return _unloaded(adapted.unload())
 
 

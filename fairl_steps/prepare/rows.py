@@ -11,6 +11,7 @@ import numpy as np
 from fairl_steps.core.errors import UserError, suggest
 from fairl_steps.core.progress import say
 from fairl_steps.core.settings.sources import Data
+from fairl_steps.lib.data.media import without_binary
 from fairl_steps.lib.data.messages import as_turns
 from fairl_steps.lib.data.readers import read_rows
 from fairl_steps.lib.data.roles import ROLES, Converter
@@ -79,6 +80,8 @@ def prepare_rows(spec: PrepareSpec, settings: Data) -> dict[str, Any]:
                 if all(value in (None, "") for value in read.values()):
                     raise Dropped("empty row")
                 row = convert(read := respell(read))
+                roles = {role: row[role] for role in ROLES if role in row}
+                row = without_binary(row, roles, bool(convert.mapped) or settings.roles is not None, tally.notes)
                 read = convert.as_named(read)
                 if settings.group and settings.group not in read:
                     raise UserError(

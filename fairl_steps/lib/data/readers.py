@@ -11,7 +11,7 @@ from fairl_steps.core.settings.formats import FORMATS, format_of
 from fairl_steps.core.settings.sources import Data
 from fairl_steps.core.specs import Source
 from fairl_steps.lib.data import tables, text_files
-from fairl_steps.lib.data.values import Number, Row, RowCounts, check_expansion
+from fairl_steps.lib.data.values import Binary, Number, Row, RowCounts, check_expansion
 
 Rows = Iterator[tuple[str, Row]]
 
@@ -28,7 +28,7 @@ def _plain(value: Any) -> Any:
         return value.isoformat()
     if isinstance(value, float) and value != value:
         return None
-    return value if value is None or isinstance(value, str | int | float) else f"<{type(value).__name__}>"
+    return value if value is None or isinstance(value, str | int | float) else Binary(f"<{type(value).__name__}>")
 
 
 def _parquet(path: Path) -> Rows:

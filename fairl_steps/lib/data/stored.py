@@ -87,7 +87,8 @@ def task_rows(store: Path, data: DataRef, task: OnRows) -> list[Row]:
 
 def own_columns(row: Row) -> Row:
     """A row without what preparation added for fairl's own use."""
-    return {name: value for name, value in row.items() if name not in (INDEX, ORIGIN, RAW) and SHADOWED not in name}
+    added = (INDEX, ORIGIN, RAW)
+    return {name: value for name, value in row.items() if name not in added and not name.startswith(SHADOWED)}
 
 
 def input_columns(row: Row) -> dict[str, Any]:

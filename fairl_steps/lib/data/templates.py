@@ -6,7 +6,7 @@ from contextlib import suppress
 from string import Formatter, ascii_uppercase
 
 from fairl_steps.core.errors import UserError, brief
-from fairl_steps.lib.data.values import Row, as_text
+from fairl_steps.lib.data.values import Row, as_text, holds_binary
 
 # `{choices:lettered}` writes a list as lines that begin with A., B. and so on.
 LETTERED = ":lettered"
@@ -51,4 +51,8 @@ class Template:
                 )
             lines = zip(ascii_uppercase, items, strict=False)
             return "\n".join(f"{letter}. {as_text(item, name)}" for letter, item in lines)
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else as_text(value, name)
+        return (
+            json.dumps(value, ensure_ascii=False)
+            if isinstance(value, list | dict) and not holds_binary(value)
+            else as_text(value, name)
+        )

@@ -30,6 +30,16 @@ class Unclear(str):
     """A spreadsheet cell that shows something other than what it stores."""
 
 
+class Binary(str):
+    """Stands for a value that is not text, such as an image's bytes. It names the value's type."""
+
+
+def holds_binary(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(holds_binary, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Binary)
+
+
 class Dropped(Exception):
     """This row is left out, and counted under the reason given."""
 
@@ -64,8 +74,10 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(lines + [f"  note: {note} ({count:,})" for note, count in report["notes"].items()])
 
 
-def as_text(value: Any, name: str) -> str:
+def as_text(value: object, name: str) -> str:
     """The value of the field `name`, which has to be text or a number."""
+    if holds_binary(value):
+        raise UserError(f"'{name}' holds binary data, but only text can be trained on. Save the column as text.")
     if isinstance(value, Unclear):
         raise UserError(f"'{name}' is a cell that stores {value} but shows something else. Format the column as text.")
     if value is None or isinstance(value, str):

@@ -1,0 +1,46 @@
+"""Columns that are not text, and columns whose names look like fairl's own."""
+
+import pandas as pd
+import pytest
+
+from fairl_steps.core.errors import UserError
+
+PICTURE = {"bytes": b"\x89PNG", "path": "kite.png"}
+CHAT = [{"role": "user", "content": "<image>What is it?"}, {"role": "assistant", "content": "A kite."}]
+
+
+def prepared(project, row, **settings):
+    pd.DataFrame([row]).to_parquet("rows.parquet")
+    project.run(data={"rows": {"path": "rows.parquet"} | settings})
+    return project.read("data/rows/report.json")
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        ({"prompt": b"a", "completion": b"b"}, {}, "holds binary data"),
+        ({"q": "a", "scan": PICTURE}, {"prompt": "{q} {scan}"}, "'scan' holds binary data"),
+        (
+            {"prompt": "What is it?", "completion": "A kite.", "image": PICTURE},
+            {},
+            "has 'image', but fairl trains on text",
+        ),
+        ({"messages": CHAT, "images": ["kite.png"]}, {}, "row 1: this row has 'images'"),
+        ({"chat": CHAT, "images": ["kite.png"]}, {"columns": {"messages": "chat"}}, "this row has 'images'"),
+    ],
+)
+def test_what_is_not_text_is_refused(project, row, settings, message):
+    with pytest.raises(UserError, match=message):
+        prepared(project, row, **settings)
+
+
+def test_binary_columns_beside_chosen_text_are_left_out_with_a_note(project):
+    report = prepared(project, {"caption": "A kite.", "image": PICTURE, "blob": b"0"}, columns={"text": "caption"})
+    assert report["rows_kept"] == 1 and len(report["notes"]) == 2
+    assert "<bytes>" not in pd.read_parquet(project.path("data/rows/train.parquet")).to_json()
+
+
+def test_a_column_with_input_in_its_name_reaches_the_responses(project):
+    project.write("rows.jsonl", [{"prompt": "hello", "test_input_data": "7"}])
+    project.run(inference={"i": {"data": "rows", "max_new_tokens": 1}})
+    assert project.read("inference/i/base/responses.jsonl")[0]["test_input_data"] == "7"

@@ -149,6 +149,10 @@ def load_weights(
         raise UserError(
             f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would be random."
         )
+    for layer in loaded.modules():
+        # On such CPUs bitsandbytes would repack a weight at its first validation, after which it has no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     if new_head:
         with gathered(loaded.score.parameters(), modify=True), torch.no_grad():
             loaded.score.weight.zero_()

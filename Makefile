@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: run install develop test test-gpu kills lint docs lock bench
+.PHONY: run install develop quick test test-gpu kills lint docs lock bench
 
 run: install
 	$(BIN)/fairl run
@@ -26,6 +26,9 @@ $(BIN)/pip:
 
 test: develop
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+quick: develop
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not gpu and not slow'
 
 test-gpu: develop
 	$(BIN)/pytest -m gpu -rs tests/test_gpu.py

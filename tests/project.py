@@ -28,6 +28,14 @@ from fairl_steps.core.store.links import update_links
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 needs_real_data = pytest.mark.skipif(not SHARED.exists(), reason="the real datasets are not beside this checkout")
+
+
+def require_installed(is_there, what):
+    """Skips a test that lacks a system package. `.ci/run` installs them all, so there the test fails instead."""
+    if not is_there:
+        (pytest.fail if os.environ.get("FAIRL_CI") else pytest.skip)(f"needs {what}")
+
+
 CLOSING = {"all", "report"}
 WORDS = ["the", "cat", "dog", "sat", "good", "bad", "yes", "no", "hello"]
 

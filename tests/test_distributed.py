@@ -98,7 +98,7 @@ def test_two_ranks_give_one_process_s_update(project, layout):
     compare_with_one_process(project, resources | {"processes": 2}, cases)
 
 
-def test_port_clash(project):
+def test_two_distributed_jobs_on_one_machine_get_ports_of_their_own(project):
     project.run(
         stages={f"s{seed}": stage("sft", seed=seed, resources={"processes": 2}) for seed in (1, 2)}, until="preflight"
     )

@@ -51,7 +51,7 @@ def test_categories_equal_lm_evals():
 
 
 @pytest.mark.parametrize("chat", [False, True])
-def test_mmlu_space(project, chat):
+def test_mmlu_scores_each_letter_with_the_space_before_it(project, chat):
     summary, [sample] = mmlu(project, shots=0, chat=chat, subjects="anatomy", limit=1)
     model, tokenizer = (auto.from_pretrained(project.config["model"]) for auto in (AutoModelForCausalLM, AutoTokenizer))
     listed = "".join(f"{letter}. {choice}\n" for letter, choice in zip("ABCD", sample["choices"], strict=True))
@@ -145,7 +145,7 @@ def test_samples_are_seeded(project):
 
 
 @pytest.mark.parametrize("share", [True, False])
-def test_hidden_sampling(project, share):
+def test_a_models_own_generation_settings_change_no_output(project, share):
     def outputs(name):
         inference = {"i": {"data": "rows", "models": "base", "max_new_tokens": 8, "share_prefixes": share}}
         project.run(

@@ -199,3 +199,17 @@ def test_template_variables_reach_training_and_the_exported_model(project):
         [{"role": "user", "content": "hi"}], tokenize=False
     )
     assert text.startswith("good <|im_start|>")
+
+
+def test_relabelling_rewards_retrains_nothing_and_best_follows_the_labels(project):
+    def run(first, second, by):
+        rewards = [{"function": "rewards.py:varied", "label": first}, {"name": "length", "target": 9, "label": second}]
+        stages = {"s": stage("grpo", max_steps=1, rewards=rewards, sweep={"seed": [0, 1]})}
+        data = {"rows": {"path": "rows.jsonl", "validation": 3}}
+        ran = project.run(data=data, stages=stages, best={"top": {"of": "s", "by": f"rewards/{by}"}}, export=[])
+        return ran, project.read("best/top/choice.json")["values"]
+
+    of_varied, of_length = run("a", "b", by="a")[1], run("a", "b", by="b")[1]
+    assert of_varied != of_length
+    assert run("renamed", "b", by="renamed") == (["top"], of_varied)
+    assert run("b", "a", by="a") == (["top"], of_length)

@@ -125,7 +125,7 @@ def test_shared_tokens_and_padding_never_reach_the_layers():
     assert seen == [(1, 20 + 2 + 1 + 1)]  # A sequence's last token predicts nothing.
 
 
-def test_packing_leak():
+def test_rows_in_one_pass_do_not_see_each_other():
     stock, model = both_paths("llama")
     patch_forward_for_log_probs(model)
     row = Sequence.of([50, 51], [52, 53, 54])
@@ -167,7 +167,7 @@ def test_greedy_output_equals_generate(architecture):
     assert generated(shared, stops=stops, concurrency=3, min_new_tokens=2, repetition_penalty=1.3) == expected
 
 
-def test_left_padding():
+def test_padding_on_the_left_changes_no_score():
     for model in both_paths("gpt2"):
         asked = requests((2, 9, 30))
         assert generated(model, asked=asked, concurrency=1) == generated(model, asked=asked, concurrency=3)

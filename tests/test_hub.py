@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -10,7 +11,9 @@ from urllib.parse import unquote, urlsplit
 
 import pandas as pd
 import pytest
-from project import sample_rows
+from project import sample_rows, stage
+
+import fairl_steps
 
 MMLU_CARD = {
     "configs": [
@@ -115,3 +118,33 @@ def test_hub_sources_are_pinned_and_then_work_offline(project, hub, monkeypatch)
     assert project.would_run() >= {"fetch_base", "prepare_rows", "mmlu_base"}
     output = project.set(model="org/missing").snakemake("-n", fails=True)
     assert "the Hub gave no model of that name" in output and "Traceback" not in output
+
+
+def test_a_colleague_with_the_committed_pins_gets_the_same_commits(project, hub):
+    pins = Path("fairl.pins.json")
+    project.set(model="org/model", data={"rows": "org/rows"}, stages={"s": stage("sft")})
+    assert "sft" not in project.would_run() and not pins.exists(), "a dry run pins nothing"
+    project.snakemake("fetch_base")
+    assert json.loads(pins.read_text()) == {"dataset:org/rows@main": "a" * 40, "model:org/model@main": "a" * 40}
+    hub.commit = "b" * 40
+    shutil.rmtree("results")
+    project.snakemake("fetch_base")
+    assert json.loads(Path("results/pins.json").read_text()) == json.loads(pins.read_text())
+    assert "b" * 40 not in pins.read_text()
+    pins.write_text(pins.read_text().replace("a" * 40, "c" * 40))
+    assert set(fairl_steps.load("run.yaml").pins().values()) == {"c" * 40}, "a pulled change counts"
+    pins.write_text("<<<<<<< HEAD\n" + pins.read_text())
+    assert "merge conflict" in project.cli("status", fails=True)
+
+
+@pytest.mark.parametrize("committed", [None, "b"])
+def test_the_pins_of_the_first_release_keep_their_results(project, committed, capsys):
+    project.write("results/pins.json", json.dumps({"model:org/model@main": "a" * 40}))
+    if committed:
+        project.write("fairl.pins.json", json.dumps({"model:org/model@main": committed * 40}))
+    project.set(model="org/model", stages={"s": stage("sft")})
+    for _ in range(2):
+        with fairl_steps.load("run.yaml").planned(pin=True) as plan:
+            assert plan.models["base"].root.revision == "a" * 40
+    assert json.loads(Path("fairl.pins.json").read_text()) == {"model:org/model@main": (committed or "a") * 40}
+    assert ("To follow fairl.pins.json, delete results/pins.json" in capsys.readouterr().err) == bool(committed)

@@ -74,7 +74,7 @@ def test_init_writes_a_project_that_runs(project, model, tmp_path, source):
 
 def test_another_workflow_uses_fairl_as_a_module(project):
     """The example in the manual."""
-    example = re.search(r"```snakemake\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```snakemake\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
     project.write("Snakefile", example.replace("my.yaml", "run.yaml") + '\nonsuccess:\n    print("their own hook")\n')
     inference = {"answers": {"data": "rows", "max_new_tokens": 2, "models": "base"}}
     command = [sys.executable, "-m", "snakemake", "-c1", "count"]

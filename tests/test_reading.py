@@ -143,7 +143,7 @@ def test_a_faulty_file_is_refused_with_the_place_and_cause(project, name):
     assert name in str(error.value) and "data.d" in str(error.value)
 
 
-def test_mixed_types(project):
+def test_a_column_of_mixed_types_is_kept_or_named(project):
     project.write("sums.jsonl", [{"prompt": "a", "answer": answer} for answer in ("7", 8, ["9"])])
     with pytest.raises(UserError, match=r"sums.jsonl, line 3: 'answer' is \['9'\]"):
         prepared(project, "sums.jsonl")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from project import sample_rows, stage
+from project import require_installed, sample_rows, stage
 
 from fairl_steps.core.files import write_json, write_jsonl
 from fairl_steps.core.specs import ModelNote, Node
@@ -17,7 +17,11 @@ from fairl_steps.report import step
 from fairl_steps.report.jobs import ReportSpec
 
 HOSTILE = "=1+1</script><img src=x onerror='window.pwned=1'><a href='https://example.com'>x</a>{{7*7}}<!--"
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def chromium():
+    require_installed(shutil.which("chromium"), "Chromium")
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def saved(project):
 
 @pytest.mark.parametrize("lora", [None, {"r": 4}])
 @pytest.mark.parametrize("method", METHODS)
-def test_resume_exact(project, steps, method, lora):
+def test_a_resumed_stage_ends_with_the_weights_of_an_unbroken_one(project, steps, method, lora):
     """Also reference-resume and ppo-resume: a wrong reference or a lost critic would change the later steps."""
     dropout = {"dropout": 0.3} if method == "sft" else {}
     settings = stage(
@@ -99,7 +99,7 @@ def test_resume_exact(project, steps, method, lora):
     assert steps == [6, 7, 8]
 
 
-def test_half_checkpoint(project, steps, capsys):
+def test_a_checkpoint_that_was_cut_short_is_passed_over(project, steps, capsys):
     expected = unbroken(project, steps, stage("sft", max_steps=8, save_steps=2))
     killed_before(project, steps, 6)
     os.truncate(project.plan().job("s").spec.work / "checkpoint-4" / "optimizer.pt", 100)
@@ -108,7 +108,7 @@ def test_half_checkpoint(project, steps, capsys):
     assert steps[0] == 3
 
 
-def test_stale_resume(project, steps):
+def test_a_checkpoint_of_other_data_is_not_resumed(project, steps):
     killed_before(project, steps, 3, stages={"s": stage("sft", save_steps=2)})
     project.write("rows.jsonl", [*sample_rows()[:-1], sample_rows(seed=1)[-1]])
     project.run()

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -36,7 +37,7 @@ def grader():
     return MathGrader(timeout=20)
 
 
-def test_gsm8k_number():
+def test_gsm8k_reads_a_number_in_any_usual_form():
     texts = ["$1,250.00", "It is 1250, yes.", "-1250", "12500", "I had 3.\n#### 1250", "1250 or 3", ""]
     expected = [1, 1, 0, 0, 1, 0, 0]
     assert score("math", texts, answer="1250") == expected
@@ -245,7 +246,7 @@ def test_a_fault_is_retried_and_never_a_reward(fault):
             score(reward, ["x"])
 
 
-def test_reward_outage(project, monkeypatch, capsys):
+def test_a_reward_servers_outage_stops_the_stage_and_loses_nothing(project, monkeypatch, capsys):
     calls, failing = [], range(0)
     monkeypatch.setenv("JUDGE_KEY", "s3cr3t")
 
@@ -272,3 +273,26 @@ def test_reward_outage(project, monkeypatch, capsys):
     assert_same_weights(project.weights("s"), expected)
     assert set(calls) == {"Bearer s3cr3t"} and "s3cr3t" not in shown + str(failure.value)
     assert not [path for path in project.folder.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
+
+
+def test_requests_share_a_connection_and_obey_a_date_in_retry_after():
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            seen.append((self.client_address, time.time()))
+            self.send_response(200 if seen[1:] else 429)
+            self.send_header("Retry-After", formatdate(later, usegmt=True))
+            self.send_header("Content-Length", "16")
+            self.end_headers()
+            self.wfile.write(b'{"rewards": [1]}')
+
+    later = int(time.time()) + 2
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        assert score({"url": f"http://127.0.0.1:{running.server_port}", "backoff": 0}, ["x"]) == [1]
+        running.shutdown()
+    assert seen[0][0] == seen[1][0] and seen[1][1] >= later - 0.01

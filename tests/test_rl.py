@@ -129,7 +129,7 @@ def test_a_ppo_step_by_hand(project):
     assert sorted({group["lr"] for group in trainer.create_optimizer().param_groups}) == [1e-3, 1e-2]
 
 
-def test_flat_group():
+def test_a_group_of_equal_rewards_has_no_advantage():
     assert not group_advantages(np.array([[0.35] * 8, [0.1 + 0.2] * 4 + [0.3] * 4]), "group").any()
     assert 2 < np.abs(group_advantages(np.array([[0.35] * 7 + [0.95]]), "group")).max() <= 3
 
@@ -142,7 +142,7 @@ def test_reward_shaping():
 
 
 @pytest.mark.parametrize("share", [True, False])
-def test_logprob_temp(project, share):
+def test_log_probabilities_are_taken_at_the_sampling_temperature(project, share):
     trainer = project.trainer("s", stages={"s": stage("grpo", temperature=0.5, share_prefixes=share)})
     trainer.step_micro_batches(0)
     example, model = trainer.rollout[0], AutoModelForCausalLM.from_pretrained(project.config["model"])
@@ -166,7 +166,7 @@ def loss_on(trainer, *completions):
     return step_loss(trainer)
 
 
-def test_cut_rollouts(project):
+def test_masked_completions_count_in_neither_the_loss_nor_its_divisor(project):
     trainer = project.trainer("s", stages={"s": stage("grpo", beta=0, batch_size=1, mask_truncated=True)})
     kept = [(2, 1.0, True), (4, -1.0, True)]
     assert loss_on(trainer, *kept) == pytest.approx(2 / 6) == loss_on(trainer, *kept, (6, 3.0, False))
@@ -175,7 +175,7 @@ def test_cut_rollouts(project):
     assert all(not weight.grad.any() for weight in trainer.model.parameters())
 
 
-def test_gspo_weighting(project):
+def test_gspo_weighs_long_and_short_completions_alike(project):
     trainer = project.trainer(
         "s", stages={"s": stage("gspo", beta=0, batch_size=1, minibatches=1, micro_batch_tokens=10)}
     )
@@ -231,7 +231,7 @@ def test_a_real_reward_is_learned_and_noise_is_not(project, method, settings, re
     assert project.read("stages/s/completions.jsonl")[0].keys() >= {"step", "prompt", "completion", "reward"}
 
 
-def test_rm_tokenizer(project):
+def test_a_reward_model_reads_text_with_its_own_tokenizer(project):
     shuffled = make_tokenizer(special=SPECIAL[::-1], words=" ".join(WORDS.split()[::-1]))
     assert len(shuffled) == len(make_tokenizer()) and shuffled.get_vocab() != make_tokenizer().get_vocab()
     judge = save_model("judge", shuffled, auto=AutoModelForSequenceClassification, num_labels=1)

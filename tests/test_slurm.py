@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from project import ROOT, assert_same_weights, before_step, hooks, stage, wait_for
+from project import ROOT, assert_same_weights, before_step, hooks, require_installed, stage, wait_for
 from test_workflow import start
 
 from fairl_steps.core.executors.retries import Attempts
@@ -40,8 +40,7 @@ def on_cluster(test):
             shutil.copytree(ROOT / "profiles" / "slurm", "slurm")
             project.write("slurm/site.yaml", SITE)
             return test(project)
-        if os.geteuid() != 0 or not shutil.which("sbatch"):
-            pytest.skip("the test cluster needs root and Slurm; see tests/cluster/with-slurm")
+        require_installed(os.geteuid() == 0 and shutil.which("sbatch"), "root and Slurm; see tests/cluster/with-slurm")
         inner = [
             sys.executable,
             "-m",
@@ -86,7 +85,6 @@ def finish(run, project):
 
 @on_cluster
 def test_the_whole_pipeline_survives_a_cancel_a_requeue_and_a_time_limit(project):
-    """Also requeue-twice and gpu-tasks."""
     stages = {"sft": stage("sft", lora={"r": 4}, **STEADY), "dpo": stage("dpo", **STEADY, **{"from": "sft"})}
     tasks = {"mmlu": {"task": "mmlu", "path": project.write_mmlu(), "models": "dpo", "shots": 1}}
     project.run(store="unbroken", stages=stages, evaluation=tasks)

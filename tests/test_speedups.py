@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from project import ROOT, SHARED, assert_same_weights, needs_real_data, stage
 from tiny import make_model, make_tokenizer, save_model
 
+from fairl_steps.core.runtime.startup import SLOW_IMPORTS, unneeded_packages
 from fairl_steps.lib.models.fused_layers import install_fused_layers
 from fairl_steps.lib.models.head import OUTPUTS, Head, InOnePass
 from fairl_steps.train.dpo import DpoTrainer
@@ -119,3 +120,19 @@ def test_a_benchmark_runs_and_agrees_with_its_peer(project):
     options = ["--model", tiny, "--data", SHARED, "--rounds", "1", "--steady-only"]
     output = project.call([sys.executable, "-m", "benchmarks", "reward", *options], PYTHONPATH=str(ROOT))
     assert "results agree" in output
+
+
+def test_only_a_job_of_known_code_hides_slow_packages(project):
+    stages = {
+        "plain": stage("sft"),
+        "zero": stage("sft", seed=1, resources={"strategy": "zero2"}),
+        "own_code": stage("grpo"),
+        "quantised": stage("sft", lora=True, quantize="nf4"),
+        "child": stage("sft", **{"from": "quantised"}),
+        "optimizer": stage("sft", trainer={"optim": "adamw_bnb_8bit"}),
+    }
+    plan = project.set(stages=stages, evaluation={"loss": {"task": "loss", "data": "rows", "models": "base"}}).plan()
+    hidden = {name: unneeded_packages(plan.job(name).spec) for name in [*stages, "loss_base", "report"]}
+    assert {"scipy", "deepspeed"} <= set(hidden.pop("plain"))
+    assert set(SLOW_IMPORTS) - set(hidden.pop("zero")) == {"deepspeed"}
+    assert not any(hidden.values())

@@ -61,7 +61,7 @@ def test_masks_cover_the_replies_and_nothing_else(name, exchanges, system):
     assert starts[-1] == chat.prompt({"messages": messages}, DATA)
 
 
-def test_multi_turn_mask():
+def test_every_reply_of_a_chat_is_trained_and_nothing_else():
     messages = [
         turn("user", "ping"),
         turn("assistant", "pong"),
@@ -80,7 +80,7 @@ def test_tool_calls_are_trained_and_their_results_are_not():
 
 
 @pytest.mark.parametrize("template", ["{{ bos_token }}" + CHATML, None])
-def test_double_bos(template):
+def test_a_row_begins_with_one_bos(template):
     chat = Chat(make_tokenizer(template, add_bos=True))
     question = {"subject": "s", "question": "hi", "choices": ["a", "b"]}
     task = MultipleChoice(task="multiple_choice", path="", chat=bool(template))
@@ -97,7 +97,7 @@ def test_double_bos(template):
     assert [(ids[0], ids.count(0)) for ids in everywhere] == [(0, 1)] * 5
 
 
-def test_boundary_merge():
+def test_no_token_spans_the_prompt_and_the_reply():
     chat = Chat(make_tokenizer(template=None))
     assert len(chat.encode("hello")) == 1
     [sequence] = chat.sequences({"prompt": "hel"}, DATA, "lo")
@@ -105,7 +105,7 @@ def test_boundary_merge():
     assert sequence.ids[: sequence.trained.index(True)] == chat.prompt({"prompt": "hel"}, DATA)
 
 
-def test_eos_masked(project):
+def test_the_end_token_is_trained_though_it_also_pads(project):
     project.write("rows.jsonl", [{"prompt": "ping", "completion": text} for text in ("no", "yes " * 9)])
     trainer = project.trainer("s", stages={"s": stage("sft")})
     batch, end = trainer.collate(list(trainer.setup.data.train)), trainer.setup.chat.tokenizer.eos_token_id
@@ -114,7 +114,7 @@ def test_eos_masked(project):
         assert labels.count(end) == 1 and labels.index(end) == sum(mask) - 1
 
 
-def test_answer_truncated(project):
+def test_a_row_with_no_room_for_its_reply_is_dropped_and_counted(project):
     rows = [
         {"prompt": "cat " * 100, "completion": "no"},
         {"prompt": "cat", "completion": "no " * 100},

@@ -109,7 +109,7 @@ def test_a_reward_step_equals_stock_trl(project):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_grad_accum(project, method):
+def test_gradient_accumulation_does_not_change_the_update(project, method):
     """Neither the size of micro-batches nor sharing changes the update."""
     variants = {
         "whole": {},
@@ -129,7 +129,7 @@ def test_grad_accum(project, method):
 
 @pytest.mark.parametrize("lora", [None, {"r": 4}])
 @pytest.mark.parametrize("method", ["dpo", "grpo", "ppo"])
-def test_wrong_reference(project, method, lora):
+def test_the_reference_is_the_parent_stage(project, method, lora):
     sft = stage("sft", lora={"r": 4}, learning_rate=0.02)
     project.run(stages={"sft": sft, "s": stage(method, lora=lora, max_steps=3, **{"from": "sft"})})
     first, *_, last = project.read("stages/s/metrics.jsonl")
@@ -157,7 +157,7 @@ def test_the_policy_starts_as_the_merged_parent(project):
     assert losses[1] - losses[0] > 0.05
 
 
-def test_nan_hidden(project, monkeypatch):
+def test_a_loss_that_is_not_finite_fails_the_stage(project, monkeypatch):
     loss = SftTrainer.method_loss
     monkeypatch.setattr(
         SftTrainer, "method_loss", lambda self, *a: loss(self, *a) * (math.nan if self.state.global_step == 2 else 1)
@@ -170,7 +170,7 @@ def test_nan_hidden(project, monkeypatch):
 @pytest.mark.parametrize(
     "tensors", [{}, {"lora_A": torch.ones(2), "lora_B": torch.ones(0)}, {"w": torch.tensor([math.inf])}]
 )
-def test_zero3_empty(tmp_path, tensors):
+def test_empty_weights_are_never_published(tmp_path, tensors):
     save_file(tensors, tmp_path / "adapter_model.safetensors")
     with pytest.raises(Failure, match="no model is published"):
         check_weights(tmp_path)
@@ -251,7 +251,7 @@ def chat(*texts):
 
 
 @pytest.mark.parametrize("pad", [None, "</s>"])
-def test_rm_pooling(project, pad):
+def test_a_reward_is_read_at_the_end_of_the_last_reply(project, pad):
     data = {"rows": {"path": project.write("rows.jsonl", sample_rows(40)), "validation": 8}}
     project.run(
         data=data,
@@ -271,7 +271,7 @@ def test_rm_pooling(project, pad):
     assert torch.equal(project.weights("rm")["model.embed_tokens.weight"], before)
 
 
-def test_rm_head_lost(project):
+def test_a_reward_model_keeps_its_head_through_saving_and_merging(project):
     from peft import PeftModel
 
     stages = {

@@ -38,7 +38,7 @@ def test_the_whole_pipeline(project):
     assert_same_weights(project.weights("dpo"), expected)
 
 
-def test_needless_rerun(project):
+def test_only_a_decisive_edit_reruns_a_job(project):
     project.run(stages=CHAIN, inference=ANSWERS)
     Path("rows.jsonl").touch()
     project.set(stages={"tuned": CHAIN["sft"] | {"resources": {"time": "9h"}}, "dpo": CHAIN["dpo"] | {"from": "tuned"}})
@@ -94,7 +94,7 @@ def test_a_failed_job_shows_its_cause_and_log_and_is_not_tried_again(project):
     assert "Traceback" not in output + project.logs() and project.logs().count("error:") == 1
 
 
-def test_progress_wiped_and_stale_lock(project):
+def test_the_same_command_finishes_a_run_that_was_killed(project):
     """Everything is killed after step 4 of 8, and the very same command finishes the run."""
     project.run(store="unbroken", export=[], stages={"s": stage("sft", max_steps=8, save_steps=2)})
     expected = project.weights("s")

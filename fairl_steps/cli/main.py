@@ -14,6 +14,10 @@ COMMANDS = [
 ]
 
 
+for command in COMMANDS:
+    command.short_help = (command.help or "").partition("\n")[0].partition(". ")[0].removesuffix(".") + "."
+
+
 class Commands(click.Group):
     def list_commands(self, context: click.Context) -> list[str]:
         """In the order in which users come to need them."""

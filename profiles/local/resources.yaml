@@ -1,5 +1,5 @@
 # The GPUs and cores that each kind of job takes, as far as this machine has them.
-# A job's own `resources` count over these, and `--set-resources` over both. docs/config.md describes the keys.
+# A job's own `resources` override these, and `--set-resources` overrides both. docs/config.md describes the keys.
 
 prepare: {cpus: 1}
 preflight: {cpus: 2}

@@ -1,4 +1,4 @@
-# What each kind of job asks Slurm for. A job's own `resources` count over these, and `--set-resources` over both.
+# What each kind of job asks Slurm for. A job's own `resources` override these, and `--set-resources` overrides both.
 # A job with GPUs gets `cpus_per_gpu` (4) and `memory_per_gpu` for each. docs/config.md describes the keys.
 
 prepare: {cpus: 1, memory: 4GB, time: 1h}

@@ -1,4 +1,4 @@
-"""Draws the docs' pictures: the sweep recipe's report and the RL recipes' curves, if their results are here."""
+"""Draws the docs' pictures: the pipeline; and the sweep's report and the RL curves, if those results are here."""
 
 import shutil
 from pathlib import Path
@@ -7,9 +7,25 @@ import matplotlib.pyplot as plt
 from playwright.sync_api import sync_playwright
 
 from fairl_steps.core.files import read_jsonl
+from fairl_steps.core.specs import Node
+from fairl_steps.lib.dag import draw
 
 DOCS = Path(__file__).parent
 CURVES = {"GRPO": "smollm2-grpo/stages/rl", "GSPO": "smollm2-gspo/stages/rl", "PPO": "smollm2-ppo/stages/ppo"}
+
+
+def draw_pipeline() -> None:
+    steps = {
+        "prepare": ("read, split, check", []),
+        "train": ("SFT, DPO, RL, ...", ["prepare"]),
+        "merge": ("a plain model folder", ["train"]),
+        "infer": ("responses", ["merge"]),
+        "evaluate": ("MMLU, GSM8K, loss, ...", ["merge"]),
+        "report": ("scores with intervals", ["infer", "evaluate"]),
+    }
+    graph = {name: Node(ids=[], needs=needs) for name, (_, needs) in steps.items()}
+    captions = {name: caption for name, (caption, _) in steps.items()}
+    (DOCS / "pipeline.svg").write_text(draw(graph, captions, dict.fromkeys(steps, "running")), encoding="utf-8")
 
 
 def photograph(report: Path) -> None:
@@ -38,6 +54,7 @@ def draw_curves(results: Path) -> None:
 
 
 if __name__ == "__main__":
+    draw_pipeline()
     if (report := Path("results/smollm2-sweep/report.html")).exists():
         photograph(report)
     if all(Path("results", folder).exists() for folder in CURVES.values()):

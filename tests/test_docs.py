@@ -1,11 +1,15 @@
 """The configs, commands, code and links in the docs work."""
 
+import dataclasses
+import inspect
 import re
 import shlex
 import subprocess
 import sys
 
+import peft
 import pytest
+import trl
 from project import ROOT
 from snakemake.cli import parse_args
 
@@ -25,6 +29,7 @@ COMMANDS = sorted({text for text in WRITTEN if re.match(r"(fairl|fai-rl-\w+|snak
 @pytest.mark.parametrize("config", CONFIGS, ids=range(len(CONFIGS)))
 def test_a_config_can_be_planned(project, config):
     (project.folder / "config").symlink_to(ROOT / "config")
+    config = config.replace("task: mmlu,", f"task: mmlu, path: {project.write_mmlu()},")
     project.write("run.yaml", f"model: {project.config['model']}\n" + re.sub(r"(?m)^model: .*", "", config))
     assert project.plan().jobs
 
@@ -50,9 +55,11 @@ def test_a_command_is_one_that_its_program_takes(command, monkeypatch):
         }
 
 
-def test_the_guide_quotes_the_code():
-    source = {line.strip() for path in (ROOT / "fairl_steps").rglob("*.py") for line in path.read_text().splitlines()}
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL)
+def test_the_guide_quotes_the_tested_package():
+    source = {
+        line.strip() for path in (ROOT / "tests" / "plugin").rglob("*.py") for line in path.read_text().splitlines()
+    }
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
     assert blocks and {line.strip() for block in blocks for line in block.splitlines()} <= source
 
 
@@ -64,3 +71,21 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_keys_that_trls_users_are_sent_to_exist():
+    rows = re.findall(r"(?m)^\|(.*)\|.*\|(.*)\|$", (ROOT / "docs/from-trl.md").read_text())
+    configs = (trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig, peft.LoraConfig)
+    theirs = {field.name for config in configs for field in dataclasses.fields(config)}
+    theirs |= {
+        name for cls in (trl.SFTTrainer, trl.DPOTrainer, trl.GRPOTrainer) for name in inspect.signature(cls).parameters
+    }
+    ours = set(re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs/config.md").read_text()))
+    assert {name for row in rows for name in re.findall(r"`(\w+)", row[0])} <= theirs
+    assert {name for row in rows for name in re.findall(r"`(?:[\w<>]+\.)*(\w+)", row[1])} - {"optim"} <= ours
+
+
+def test_every_environment_variable_is_in_the_manual():
+    source = "".join(path.read_text() for path in (ROOT / "fairl_steps").rglob("*.py"))
+    used = set(re.findall(r'"(FAIRL_[A-Z_]*[A-Z])"', source))
+    assert used == set(re.findall(r"FAIRL_\w+", (ROOT / "docs/start.md").read_text()))

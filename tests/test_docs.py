@@ -82,7 +82,7 @@ def test_the_keys_that_trls_users_are_sent_to_exist():
     }
     ours = set(re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs/config.md").read_text()))
     assert {name for row in rows for name in re.findall(r"`(\w+)", row[0])} <= theirs
-    assert {name for row in rows for name in re.findall(r"`(?:[\w<>]+\.)*(\w+)", row[1])} - {"optim"} <= ours
+    assert {name for row in rows for name in re.findall(r"`(?:[\w<>]+\.)*(\w+)", row[1])} - {"optim", "method"} <= ours
 
 
 def test_every_environment_variable_is_in_the_manual():

@@ -175,13 +175,8 @@ def test_the_schema_takes_what_the_settings_take():
 
 def test_planning_imports_no_heavy_library(project):
     project.set(stages={"s": stage("grpo")}).write("rows.jsonl", sample_rows())
-    code = "import sys, fairl_steps.core.workflow.adapter, fairl_steps.cli.main;"
+    code = "import sys, fairl_steps.core.workflow.run, fairl_steps.cli.main;"
     code += "fairl_steps.load('run.yaml').job_states(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "fairl_steps.core.plan.build" in modules and not {
-        "torch",
-        "transformers",
-        "pandas",
-        "datasets",
-        "scipy",
-    } & set(modules)
+    assert "fairl_steps.core.plan.build" in modules
+    assert not {"torch", "transformers", "pandas", "datasets", "scipy"} & set(modules)

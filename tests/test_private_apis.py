@@ -8,6 +8,7 @@ from snakemake.api import DAGApi, SnakemakeApi
 from snakemake.scheduling.job_scheduler import JobScheduler
 from snakemake.workflow import Workflow
 from snakemake_executor_plugin_slurm import Executor
+from transformers import PreTrainedModel
 
 from fairl_steps.core.settings.training import METHODS
 from fairl_steps.core.workflow import adapter
@@ -66,7 +67,8 @@ def test_a_private_function_is_still_there(name):
         (Workflow.rule, "_parsed_overwrite_resources.get(name"),
         (Executor, "submitted with SLURM jobid "),
         (Executor, 'f"rule_{job.name}"'),
-        (TrainerHooks.__base__, "_is_distributed_loading_by_transformers"),
+        (TrainerHooks.__base__, '(model, "is_distributed_loading_by_transformers"'),
+        (PreTrainedModel.is_distributed_loading_by_transformers.fget, "self._is_distributed_loading_by_transformers"),
     ],
 )
 def test_the_library_still_does_what_fairl_counts_on(place, text):

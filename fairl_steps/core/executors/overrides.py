@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from pydantic import ValidationError
+from pydantic_core import PydanticCustomError
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.executors.base import Executor
@@ -43,6 +44,8 @@ def _change(spec: Spec, changes: dict[str, object], where: str) -> None:
         spec.use_resources(spec.resources.with_keys(**changes))
     except ValidationError as error:
         raise Document(where, changes).explain(error) from None
+    except PydanticCustomError as error:
+        raise UserError(f"{where}: {(error.context or {})['key'][0]}: {error}") from None
 
 
 def apply_overrides(plan: Plan, executor: Executor, overrides: Overrides) -> None:

@@ -18,6 +18,7 @@ def covers(interval, truth):
 
 @pytest.mark.parametrize("n", [20, 100, 1000])
 @pytest.mark.parametrize(("fixed", "broken"), [(0.02, 0.02), (0.05, 0.01), (0.2, 0.2), (0.4, 0.05)])
+@pytest.mark.slow
 def test_coverage_on_right_and_wrong_answers(n, fixed, broken):
     kinds = np.random.default_rng(n).choice(4, (TRIALS, n), p=[fixed, broken, *[(1 - fixed - broken) / 2] * 2])
     found = [compare(np.isin(row, (0, 2)), np.isin(row, (1, 2))) for row in kinds]

@@ -12,6 +12,8 @@ from fairl_steps.core.files import read_json, read_jsonl
 from fairl_steps.core.runtime.launch import free_port
 from fairl_steps.core.runtime.layout import fit
 
+pytestmark = pytest.mark.slow
+
 LORA = {"lora": {"r": 4}}
 SUPERVISED = ("sft", "dpo", "kto", "reward")
 WHOLE_MATRIX = "FAIRL_WHOLE_MATRIX" in os.environ

@@ -92,6 +92,7 @@ def test_a_sweep_does_not_undo_what_is_set_later(project):
     assert load_config([child], None, ["stages.s.sweep=null"])[0].stages["s"].beta == 0.7
 
 
+@pytest.mark.slow
 def test_one_run_chooses_the_best_and_goes_on_from_it(project):
     """Through Snakemake, which has to define the later rules before it knows what they run."""
     stages = {"sft": stage("sft", sweep=RATES, **LORA), "dpo": stage("dpo", **LORA, **{"from": "top"})}

@@ -134,6 +134,7 @@ def test_their_inference_and_evaluation_recipes_run(project, command):
     assert read_json(Path("evaluation-eval-summary.json"))["metrics"]["total_examples"] == 8
 
 
+@pytest.mark.slow
 def test_training_through_the_installed_command_then_inference_on_its_checkpoints(project, model, command):
     recipe = training(model, max_steps=4, save_steps=2, warmup_steps=0, learning_rate="3e-2", early_stopping=False)
     recipe["model"]["use_lora"] = True

@@ -97,6 +97,7 @@ def hub(project, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_hub_sources_are_pinned_and_then_work_offline(project, hub, monkeypatch):
     project.set(
         model="org/model",

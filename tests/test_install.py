@@ -14,6 +14,8 @@ from project import ROOT, stage
 from fairl_steps import __version__
 from fairl_steps.core.runtime import packages
 
+pytestmark = pytest.mark.slow
+
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 ALONE = ["--no-deps", "--no-build-isolation", "--no-index"]
 

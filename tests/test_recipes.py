@@ -11,6 +11,8 @@ from fairl_steps.core.settings.rl import Rl
 from fairl_steps.lib.rewards.kinds import KnightsKnaves
 from fairl_steps.lib.rewards.server import make_server
 
+pytestmark = pytest.mark.slow
+
 RECIPES = [ROOT / "config" / "config.yaml", *sorted((ROOT / "config" / "recipes").rglob("*.yaml"))]
 LOCAL_ROWS = {
     "tatsu-lab/alpaca": [{"instruction": f"say {n}", "input": "", "output": "yes"} for n in range(9)],

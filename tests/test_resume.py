@@ -77,6 +77,7 @@ def saved(project):
 
 @pytest.mark.parametrize("lora", [None, {"r": 4}])
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_a_resumed_stage_ends_with_the_weights_of_an_unbroken_one(project, steps, method, lora):
     """Also reference-resume and ppo-resume: a wrong reference or a lost critic would change the later steps."""
     dropout = {"dropout": 0.3} if method == "sft" else {}
@@ -174,6 +175,7 @@ def test_a_full_disk_loses_no_earlier_checkpoint(project, steps, monkeypatch):
     assert_ends_as(project, expected)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_another_layout_is_used_or_refused_but_never_discarded(project, steps):
     settings = stage("sft", max_steps=6, save_steps=2, adam_epsilon=1e-3)
     expected = unbroken(project, steps, settings)
@@ -197,6 +199,7 @@ def test_an_edited_reward_is_not_trained_on_under_the_old_fingerprint(project):
         run_here(queued)
 
 
+@pytest.mark.slow
 def test_a_few_random_kills(project):
     output = project.call([sys.executable, str(ROOT / "tests" / "kills.py"), "--kills=3", "--snakemake-kills=0"])
     assert "as in the unbroken run" in output

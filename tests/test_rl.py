@@ -192,6 +192,7 @@ def test_gspo_weighs_long_and_short_completions_alike(project):
         ("ppo", {"batch_size": 32, "critic": "none", "lora": LORA}),
     ],
 )
+@pytest.mark.slow
 def test_a_real_reward_is_learned_and_noise_is_not(project, method, settings, reward):
     project.write("rewards.py", LEARNABLE)
     rewards = [

@@ -20,6 +20,8 @@ from fairl_steps.core.runtime.launch import command
 from fairl_steps.core.runtime.layout import Layout
 from fairl_steps.core.workflow.adapter import Retries
 
+pytestmark = pytest.mark.slow
+
 SITE = """
 partition: gpu
 cpu_partition: cpu

@@ -186,6 +186,7 @@ def test_snakemakes_python_api_gives_the_options_and_not_the_host_programs_argum
     assert project.read("data/rows/manifest.json")["finished"] > first
 
 
+@pytest.mark.slow
 def test_two_modules_and_a_nested_run_each_keep_their_own_rules(project):
     """A `run:` rule reads the Snakefile again in a process of its own, as a cluster job does."""
     for name, rows in {"one": 3, "two": 5, "inner": 7}.items():

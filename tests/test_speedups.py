@@ -115,6 +115,7 @@ def test_leaving_out_groups_without_advantage_changes_no_weight(project, monkeyp
 
 
 @needs_real_data
+@pytest.mark.slow
 def test_a_benchmark_runs_and_agrees_with_its_peer(project):
     tiny = save_model("tiny", max_position_embeddings=8192)
     options = ["--model", tiny, "--data", SHARED, "--rounds", "1", "--steady-only"]

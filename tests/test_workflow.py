@@ -15,6 +15,8 @@ from test_fingerprints import ANSWERS, CHAIN
 
 from fairl_steps.core.runtime.gpus import claim_gpus
 
+pytestmark = pytest.mark.slow
+
 
 def start(project, *arguments, **environment):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}

@@ -6,6 +6,7 @@ from fairl_steps.core.settings.tasks import Generative
 from fairl_steps.evaluate.statistics import Scored, accuracy
 from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.infer.responding import respond
+from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.stored import INDEX, input_columns
 from fairl_steps.lib.rewards.graders import grader_for, reference_answer
 
@@ -16,7 +17,7 @@ def evaluate(spec: TaskSpec, settings: Generative) -> Scored:
     samples, scores = [], []
     for row, responses in respond(spec, settings):
         answer = reference_answer(row)
-        marks = [grader.grade(response["response"], answer) for response in responses]
+        marks = [grader.grade(ParsedReply.from_line(response).answer, answer) for response in responses]
         scores.append(fmean(correct for _, correct in marks))
         for response, (prediction, correct) in zip(responses, marks, strict=True):
             marked = {"index": row[INDEX], "answer": answer, "prediction": prediction, "correct": correct}

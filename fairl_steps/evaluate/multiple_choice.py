@@ -16,6 +16,7 @@ from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.infer.responding import generate
 from fairl_steps.lib import parts
 from fairl_steps.lib.data.chat import Sequence
+from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.generation import endpoint
 from fairl_steps.lib.generation.next_token import Request
@@ -64,8 +65,9 @@ def _written(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], exa
         answers = generate(spec, sampling, chat, [Request(prompt[-room:], ()) for prompt in prompts], 1)
     samples = []
     for question, (answer,), truncated in zip(questions, answers, cut_off, strict=True):
-        # Outside a chat nothing stops the model, and it goes on to make up a next question.
-        text = answer["response"] if settings.chat else answer["response"].strip().partition("\n\n")[0]
+        text = ParsedReply.from_line(answer).content
+        if not settings.chat:  # Nothing stops the model, and it goes on to make up a next question.
+            text = text.partition("\n\n")[0]
         right, given = ascii_uppercase[question["answer"]], chosen_letter(text, "".join(options(question, settings)))
         graded = {"answer": right, "prediction": given, "correct": given == right, "truncated": truncated}
         samples.append(question | answer | graded)

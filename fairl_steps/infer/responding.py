@@ -12,13 +12,14 @@ from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.infer.task_runtime import budget_of, details, dtype_of, load_model
 from fairl_steps.lib import parts
 from fairl_steps.lib.data.chat import Chat, Sequence
+from fairl_steps.lib.data.reply_parser import ReplyParser
 from fairl_steps.lib.data.stored import INDEX, ORIGIN, task_rows
 from fairl_steps.lib.data.values import Dropped, Row
 from fairl_steps.lib.generation import endpoint, vllm
 from fairl_steps.lib.generation.backends import Backend, BuiltIn
 from fairl_steps.lib.generation.next_token import Request
 from fairl_steps.lib.models.adapters import warn_of_rounding
-from fairl_steps.lib.models.loading import context_length, load_chat, load_config, plain_folder, stop_tokens
+from fairl_steps.lib.models.loading import context_length, load_chat, load_config, plain_folder
 from fairl_steps.lib.prefix.likelihood import log_likelihoods
 
 REPLIES_PER_PART = 512
@@ -36,7 +37,7 @@ def prompted_rows(spec: TaskSpec, settings: Generative, chat: Chat) -> tuple[lis
                 raise UserError(f"{lengths} are more than the {context} that the model can read. Shorten one of them.")
         except (UserError, Dropped) as error:
             raise UserError(f"data.{spec.data.name} ({row[ORIGIN]}): {error}") from None
-        requests.append(Request(prompt, (spec.seed, row[INDEX])))
+        requests.append(Request(prompt, (spec.seed, row[INDEX]), row.get("tools")))
     return rows, requests
 
 
@@ -52,18 +53,16 @@ def _backend(spec: TaskSpec, settings: Sampling, stops: list[int], longest: int)
 
 
 def generate(spec: TaskSpec, settings: Sampling, chat: Chat, requests: list[Request], samples: int) -> list[list[Row]]:
-    """For each request its samples, such as {"response": "Hi.", "sample": 0, "finish_reason": "stop"}."""
-    stops = stop_tokens(spec.weights, chat)
-    backend = _backend(spec, settings, stops, max(len(request.prompt) for request in requests))
-
-    def sample(number: int, ids: list[int]) -> Row:
-        ended = ids[-1] in stops
-        text = chat.decode(ids[:-1] if ended else ids)
-        return {"response": text, "sample": number, "finish_reason": "stop" if ended else "length"}
+    """For each request its samples, each with `response`, `parsed`, `finish_reason` and `sample`."""
+    backend = _backend(spec, settings, chat.stops, max(len(request.prompt) for request in requests))
+    parse = ReplyParser(chat)
 
     def answer(part: list[Request]) -> list[list[Row]]:
         groups = backend.generate(part, samples)
-        answers = [[sample(number, reply.ids) for number, reply in enumerate(group)] for group in groups]
+        answers = [
+            [parse(asked.prompt, reply.ids, asked.tools).to_line() | {"sample": n} for n, reply in enumerate(group)]
+            for asked, group in zip(part, groups, strict=True)
+        ]
         if isinstance(backend, BuiltIn) and settings.wants_confidence:
             texts = [
                 [Sequence.of(r.prompt, reply.ids) for reply in group] for r, group in zip(part, groups, strict=True)

@@ -11,6 +11,7 @@ from fairl_steps.core.settings.tasks import Task
 from fairl_steps.core.specs import Spec
 from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.data.examples import Prompt
+from fairl_steps.lib.data.reply_parser import ReplyParser
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.models.loading import has_score_head, load_chat, load_config
 from fairl_steps.lib.rewards.base import Completion
@@ -73,7 +74,7 @@ def check_rl(spec: TrainSpec, stage: Rl, data: StageData[Prompt], chat: Chat) ->
 
     findings = check_rewards(spec, stage.rewards, rows)
     for reward in stage.rewards:
-        if isinstance(reward, Format | TagCount) and not chat.decode(chat.encode(f"<{reward.think}>")):
+        if isinstance(reward, Format | TagCount) and not ReplyParser(chat)([], chat.encode(f"<{reward.think}>")).text:
             raise UserError(
                 f"<{reward.think}> is a special token of this model, which rewards never see. Use other tags."
             )

@@ -7,8 +7,9 @@ from itertools import islice
 from typing import Any
 
 from fairl_steps.core.settings.sources import Responses
-from fairl_steps.lib.data.messages import before_reply
+from fairl_steps.lib.data.messages import Message, before_reply, says_nothing
 from fairl_steps.lib.data.readers import Rows
+from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.stored import ORIGIN, RAW, own_columns, task_rows
 from fairl_steps.lib.data.values import Dropped, Row, RowCounts
 from fairl_steps.prepare.jobs import PrepareSpec
@@ -23,12 +24,18 @@ def roles_of(settings: Responses) -> dict[Any, str]:
     }
 
 
+def _taught(response: Row) -> str | list[Message]:
+    """A response in a form that any model's chat template can write."""
+    reply = ParsedReply.from_line(response)
+    return [reply.to_message()] if reply.has_own_markup else reply.with_think_tags
+
+
 def _learnable(responses: list[Row], settings: Responses) -> Row:
     """The best of the responses that a model may be taught to give."""
     whole = [one for one in responses if one["finish_reason"] != "length" or settings.cut_off == "keep"]
     if not whole:
         raise Dropped("cut off at max_new_tokens")
-    if not (spoken := [one for one in whole if one["response"].strip()]):
+    if not (spoken := [one for one in whole if not says_nothing(_taught(one))]):
         raise Dropped("empty response")
     best = max(spoken, key=lambda one: one["reward"]) if settings.rewards else spoken[0]
     if settings.min_reward is not None and best["reward"] < settings.min_reward:
@@ -39,14 +46,13 @@ def _learnable(responses: list[Row], settings: Responses) -> Row:
 def _replies(responses: list[Row], settings: Responses) -> Row:
     best = _learnable(responses, settings)
     if settings.keep != "pairs":
-        return {"completion": best["response"]} | ({"reward": best["reward"]} if settings.rewards else {})
-    worst = min((one for one in responses if one["response"].strip()), key=lambda one: one["reward"])
+        return {"completion": _taught(best)} | ({"reward": best["reward"]} if settings.rewards else {})
+    worst = min((one for one in responses if not says_nothing(_taught(one))), key=lambda one: one["reward"])
     if best["reward"] - worst["reward"] <= settings.min_margin:
         raise Dropped("no response is worse than the best by more than min_margin")
     sides = {"chosen": best, "rejected": worst}
-    return {side: one["response"] for side, one in sides.items()} | {
-        f"{s}_reward": o["reward"] for s, o in sides.items()
-    }
+    rewards = {f"{side}_reward": one["reward"] for side, one in sides.items()}
+    return {side: _taught(one) for side, one in sides.items()} | rewards
 
 
 def _pooled(spec: PrepareSpec) -> Iterator[tuple[Row, list[Row]]]:

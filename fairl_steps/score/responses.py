@@ -3,6 +3,7 @@
 from fairl_steps.core.files import read_jsonl
 from fairl_steps.core.settings.tasks import Generative
 from fairl_steps.infer.jobs import TaskSpec
+from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.stored import task_rows
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.parts import in_parts
@@ -19,5 +20,5 @@ def score_responses(spec: ScoreSpec | TaskSpec, asked: Generative, rewards: Rewa
     rows = [row for row in task_rows(spec.store, spec.data, asked) for _ in range(asked.samples)]
     lines = read_jsonl(spec.store / str(spec.responses) / "responses.jsonl")
     data = spec.data.settings
-    completions = [Completion.of(line["response"], row, data) for row, line in zip(rows, lines, strict=True)]
+    completions = [Completion.of(ParsedReply.from_line(line), row, data) for row, line in zip(rows, lines, strict=True)]
     return list(zip(rows, lines, in_parts(spec, completions, RESPONSES_PER_PART, "response", rewards), strict=True))

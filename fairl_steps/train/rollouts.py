@@ -14,12 +14,13 @@ from fairl_steps.core.runtime.launch import free_port
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.data.examples import Prompt, Trajectory
+from fairl_steps.lib.data.reply_parser import ReplyParser
 from fairl_steps.lib.generation import vllm
 from fairl_steps.lib.generation.backends import Backend, BuiltIn
 from fairl_steps.lib.generation.next_token import Request
 from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.adapters import temporarily_merged
-from fairl_steps.lib.models.loading import plain_folder, stop_tokens
+from fairl_steps.lib.models.loading import plain_folder
 from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.lib.rewards.loading import load_rewards
 from fairl_steps.train.loop import StageTrainer
@@ -33,7 +34,7 @@ class Rollouts:
     def __init__(self, setup: Setup[Any]) -> None:
         self.setup: Setup[Rl] = setup
         spec = setup.spec
-        self.stops = stop_tokens(spec.trained, setup.chat)
+        self.stops, self.parse = setup.chat.stops, ReplyParser(setup.chat)
         self.rewards = load_rewards(spec, setup.stage.rewards, setup.budget, setup.stage.share_prefixes)
 
     def vllm_arguments(self, running: ExitStack) -> dict[str, Any]:
@@ -93,11 +94,13 @@ class Rollouts:
         rollout, completions = [], []
         for number, request, group in zip(mine, requests, groups, strict=True):
             for reply in group:
-                ended = reply.ids[-1] in self.stops
-                text = self.setup.chat.decode(reply.ids[:-1] if ended else reply.ids)
-                completions.append(Completion(text, prompts[number].row, prompts[number].chat))
+                row = prompts[number].row
+                parsed = self.parse(request.prompt, reply.ids, row.get("tools"))
+                completions.append(Completion(parsed.text, row, prompts[number].chat, parsed))
                 sequence = Sequence.of(request.prompt, reply.ids)
-                rollout.append(Trajectory([sequence], number, text, ended, sampler_log_probs=reply.log_probs))
+                rollout.append(
+                    Trajectory([sequence], number, parsed.text, parsed.finished, sampler_log_probs=reply.log_probs)
+                )
         failure = None
         try:
             for trajectory, scores in zip(rollout, self.rewards(completions), strict=True):

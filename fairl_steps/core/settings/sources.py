@@ -20,7 +20,8 @@ class Model(Settings):
     revision: Annotated[str | None, Untracked] = key(None, "Hub branch, tag or commit. Pinned when first seen.")
     dtype: Dtype = key("auto", "Type of the loaded weights. `auto`: float32 on a CPU, else the `precision`.")
     chat_template: Annotated[str | None, Untracked] = key(
-        None, "A Jinja file or a name: `chatml`, `plain`, or one that TRL ships (`llama3`, `qwen3`, `gemma`, ...)."
+        None,
+        "A Jinja file or a name: `chatml`, `chatml_tools`, `plain`, or one that TRL ships (`llama3`, `qwen3`, ...).",
     )
     template_variables: dict[str, bool | int | str] = key(
         {}, "Variables for the chat template, such as `{enable_thinking: false}`."

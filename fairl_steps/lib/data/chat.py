@@ -5,25 +5,30 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import datetime
-from functools import cache
 from typing import TYPE_CHECKING, Self
-
-from jinja2 import TemplateError
 
 from fairl_steps.core.errors import UserError, brief
 from fairl_steps.core.settings.sources import Data
-from fairl_steps.lib.data.messages import Message, as_turns, before_reply, conversation, says_nothing
+from fairl_steps.lib.data.chat_template import ChatTemplate
+from fairl_steps.lib.data.endings import endings_of
+from fairl_steps.lib.data.messages import (
+    Message,
+    Tools,
+    as_turns,
+    before_reply,
+    conversation,
+    reasoning_of,
+    says_nothing,
+)
 from fairl_steps.lib.data.stored import RAW
 from fairl_steps.lib.data.values import Dropped, Row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Tools = list[Message] | None
-# Some templates print today's date, which would make every day's tokens differ.
-TEMPLATE_DATE = datetime(2024, 7, 26)
+REASONING_LEFT_OUT = "replies whose reasoning the chat template leaves out; `chat_template: chatml_tools` keeps it"
 
 
 @dataclass
@@ -36,24 +41,28 @@ class Sequence:
         return cls(prompt + reply, [False] * len(prompt) + [True] * len(reply))
 
 
-@cache
-def _dated(template: str) -> str:
-    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(call, lambda found: json.dumps(TEMPLATE_DATE.strftime(found[2])), template)
-
-
 def _letters(text: str) -> str:
     return re.sub(r"\W+", "", text)
 
 
-class Chat:
-    """A tokenizer with its chat template, if it has one."""
+def _holds(text: str, piece: str) -> bool:
+    """Whether a template has written a piece, though it may have escaped it."""
+    spellings = (piece, json.dumps(piece), json.dumps(piece, ensure_ascii=False))
+    return piece.strip() in text or any(_letters(spelling) in _letters(text) for spelling in spellings)
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self.tokenizer = tokenizer
+
+class Chat:
+    """A tokenizer with its chat template, if it has one. `published_stops` are the model's own end tokens."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", published_stops: Collection[int] = ()) -> None:
+        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer)
         self.notes: Counter[str] = Counter()
         self.adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-        self.end_of_turn: int = self._end_of_turn()
+        self.endings = endings_of(self.template, published_stops)
+        self.end_of_turn = self.endings.of_turn
+        own = [self.end_of_turn, tokenizer.eos_token_id, *published_stops, self.endings.of_calls]
+        # Every token that ends a reply.
+        self.stops: list[int] = [token for token in dict.fromkeys(own) if token is not None]
         added = tokenizer.added_tokens_decoder
         marks = [
             t.content for n, t in added.items() if (t.special and n != tokenizer.unk_token_id) or n == self.end_of_turn
@@ -66,31 +75,8 @@ class Chat:
         chat.notes = notes
         return chat
 
-    def _end_of_turn(self) -> int:
-        """The token that the template closes a reply with, or else the EOS."""
-        if self.tokenizer.chat_template:
-            try:
-                text = self.render([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Bye"}])
-            except Dropped as error:
-                raise UserError(f"{error}, on the simplest chat. Check `chat_template`.") from None
-            for token in self.encode(text.rpartition("Bye")[2]):
-                added = self.tokenizer.added_tokens_decoder.get(token)
-                if added and added.content.strip() and token != self.tokenizer.unk_token_id:
-                    return token
-        for token in (self.tokenizer.eos_token_id, self.tokenizer.sep_token_id):
-            if token is not None:
-                return int(token)
-        raise UserError("the tokenizer has no EOS token, so a reply could never end.")
-
     def render(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
-        try:
-            template = _dated(self.tokenizer.get_chat_template(tools=tools))
-            text: str = self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=template, add_generation_prompt=ask, tokenize=False
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise Dropped(f"the chat template fails: {error}") from None
-        return text
+        return self.template.render(messages, tools, ask)
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -108,9 +94,6 @@ class Chat:
             if whole[: len(start)] == start:
                 return whole[len(start) :]
         return self.encode(text)
-
-    def decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def is_plain(self, row: Row, data: Data) -> bool:
         """Whether a row is joined as it is, without the chat template."""
@@ -194,14 +177,19 @@ class Chat:
             if cue and (found := whole.rfind(cue)) > parting:
                 parting = found + len(cue)
             else:
-                prompt = prompt[:parting]
+                # Not in the middle of a mark, as where <think> and </think> part.
+                prompt = re.sub(r"<[^<>\s]*\Z", "", prompt[:parting])
+                parting = len(prompt)
                 self.notes["replies whose prompt the template ends differently at inference"] += 1
         self._check_kept(messages[-1:], None, whole[max(0, parting - 16) :])
+        if (reasoning := reasoning_of(messages[-1])) and not _holds(whole[max(0, parting - 16) :], reasoning):
+            self.notes[REASONING_LEFT_OUT] += 1
         reply = self.continuation(prompt, whole[parting:])
-        if self.end_of_turn in reply:
-            reply = reply[: len(reply) - reply[::-1].index(self.end_of_turn)]
-        elif not (reply and reply[-1] in self.tokenizer.added_tokens_decoder):
-            reply.append(self.end_of_turn)
+        ending = self.endings.of_calls if messages[-1].get("tool_calls") else self.end_of_turn
+        if ending in reply:
+            reply = reply[: len(reply) - reply[::-1].index(ending)]
+        elif not (self.endings.in_template and reply and reply[-1] in self.tokenizer.added_tokens_decoder):
+            reply.append(ending)
         return Sequence.of(self.encode(prompt), reply)
 
     def scored(self, row: Row, data: Data, reply: str | list[Message]) -> list[int]:
@@ -218,7 +206,8 @@ class Chat:
         pieces += [("tool call", call["function"]["name"]) for m in messages for call in m.get("tool_calls", [])]
         pieces += [("tool", tool["function"].get("name", "")) for tool in tools or []]
         for what, piece in pieces:
-            spellings = (piece, json.dumps(piece), json.dumps(piece, ensure_ascii=False))
-            if piece.strip() not in text and not any(_letters(spelling) in _letters(text) for spelling in spellings):
-                fix = "Give the model a `chat_template` that keeps it, such as qwen2_5, or remove it from the data."
+            if not _holds(text, piece):
+                fix = (
+                    "Give the model a `chat_template` that keeps it, such as chatml_tools, or remove it from the data."
+                )
                 raise UserError(f"the chat template leaves out this row's {what} {brief(piece)}. {fix}")

@@ -8,6 +8,7 @@ from fairl_steps.core.errors import UserError, brief, suggest
 from fairl_steps.lib.data.values import as_text
 
 Message = dict[str, Any]
+Tools = list[Message] | None
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -15,6 +16,7 @@ ROLES = {
     **dict.fromkeys(["assistant", "gpt", "model", "bot", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
 }
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
@@ -36,7 +38,7 @@ def _content(value: Any, name: str) -> str:
     return "".join(part["text"] for part in value)
 
 
-def _tool_call(call: Any, name: str) -> Message:
+def to_tool_call(call: Any, name: str) -> Message:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError(f"'{name}' has a tool call without a name: {brief(call)}.")
@@ -60,7 +62,7 @@ def _message(turn: Any, name: str) -> Message:
     message = {"role": ROLES[speaker], "content": content, **fields}
     if calls:
         calls = parsed(calls, name)
-        message["tool_calls"] = [_tool_call(call, name) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [to_tool_call(call, name) for call in (calls if isinstance(calls, list) else [calls])]
     return message
 
 
@@ -112,6 +114,16 @@ def simplified(value: str | list[Message], role: str) -> str | list[Message]:
     if isinstance(value, list) and len(value) == 1 and value[0] == {"role": role, "content": value[0]["content"]}:
         return str(value[0]["content"])
     return value
+
+
+def reasoning_of(message: Message) -> str:
+    return next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), "")
+
+
+def with_arguments_as_text(call: Message) -> Message:
+    """A tool call as OpenAI's API has it."""
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def says_nothing(value: str | list[Message]) -> bool:

@@ -8,13 +8,22 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from statistics import fmean
 from typing import Any
 
-from fairl_steps.core.errors import Failure, Interrupted
+from fairl_steps.core.errors import Failure, Interrupted, UserError
 from fairl_steps.core.files import hash_value, json_line, read_whole_lines, write_json, write_jsonl
 from fairl_steps.core.progress import Progress, say
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.services import Endpoint, expand
 from fairl_steps.core.specs import Spec
-from fairl_steps.lib.data.messages import Message, as_turns, before_reply, conversation
+from fairl_steps.lib.data.messages import (
+    Message,
+    as_turns,
+    before_reply,
+    conversation,
+    reasoning_of,
+    to_tool_call,
+    with_arguments_as_text,
+)
+from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.stored import ORIGIN
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.http import Client
@@ -24,10 +33,7 @@ OPTIONAL = {name: name for name in ("top_p", "top_k", "min_p", "repetition_penal
 
 
 def _on_the_wire(message: Message) -> Message:
-    calls = [
-        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
-        for call in message.get("tool_calls", [])
-    ]
+    calls = list(map(with_arguments_as_text, message.get("tool_calls", [])))
     return message | ({"tool_calls": calls} if calls else {})
 
 
@@ -44,12 +50,23 @@ def _body(endpoint: Endpoint, settings: Sampling, row: Row) -> dict[str, Any]:
     }
 
 
+def _parsed(message: Message, finished: bool) -> ParsedReply:
+    """The server has mostly parsed it already. A call whose arguments are no JSON stays text."""
+    reply = ParsedReply.from_text(message.get("content") or message.get("refusal") or "", finished)
+    reply.reasoning = reasoning_of(message) or reply.reasoning
+    try:
+        reply.tool_calls = [to_tool_call(call, "reply") for call in message.get("tool_calls") or []]
+    except UserError:
+        reply.content += json.dumps(message["tool_calls"], ensure_ascii=False)
+    return reply
+
+
 def _read(reply: Any, confidence: bool) -> Row:
     try:
         choice = reply["choices"][0]
         message, reason = choice["message"], choice.get("finish_reason") or "stop"
-        sample = {"response": message.get("content") or message.get("refusal") or "", "finish_reason": reason}
-        sample["response"].encode()
+        sample = _parsed(message, reason != "length").to_line() | {"finish_reason": reason}
+        json_line(sample).encode()
         if message.get("tool_calls"):
             sample["tool_calls"] = message["tool_calls"]
         if confidence:

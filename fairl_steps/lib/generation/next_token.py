@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.lib.data.messages import Tools
 
 
 @dataclass
@@ -14,6 +15,8 @@ class Request:
     prompt: list[int]
     # Tells this request's random numbers from all others'.
     seed: tuple[int, ...]
+    # The tools that the prompt offers.
+    tools: Tools = None
 
     def draws(self, replies: int, tokens: int) -> Tensor:
         """Uniform numbers in (0, 1]: [replies, tokens]."""

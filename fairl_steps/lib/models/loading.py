@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from fairl_steps.core.errors import UserError
-from fairl_steps.core.files import read_json, stamp
+from fairl_steps.core.files import read_json, read_json_or, stamp
 from fairl_steps.core.progress import warn
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.core.store.artifacts import MANIFEST
@@ -49,7 +49,9 @@ def load_chat(model: ModelRef) -> Chat:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UserError(f"{model.root.path} has no tokenizer files. Save the tokenizer into the same folder.")
     if model.root.chat_template is not None:
-        tokenizer.chat_template = model.root.chat_template
+        tokenizer.chat_template, tokenizer.response_template = model.root.chat_template, None
+    elif not tokenizer.chat_template:  # Some wrappers give only their processor one.
+        tokenizer.chat_template = read_json_or(model.root.folder / "chat_template.json", {}).get("chat_template")
     for name, value in model.root.template_variables.items():
         if not isinstance(tokenizer.chat_template, str) or name not in tokenizer.chat_template:
             warn(f"the chat template of {model.root.path} has no variable '{name}', so setting it has no effect.")
@@ -60,21 +62,12 @@ def load_chat(model: ModelRef) -> Chat:
     if model.pad_token and model.pad_token not in tokenizer.get_vocab():
         raise UserError(f"`pad_token` is '{model.pad_token}', which is not a token of {model.root.path}.")
     tokenizer.pad_token = model.pad_token or tokenizer.pad_token or tokenizer.eos_token
-    return Chat(tokenizer)
+    return Chat(tokenizer, _published_stops(model.root.folder))
 
 
-def stop_tokens(model: ModelRef, chat: Chat) -> list[int]:
-    """Tokens that end a reply: the template's, the tokenizer's, and those that the model was published with."""
-    try:
-        published = transformers.GenerationConfig.from_pretrained(model.root.folder).eos_token_id
-    except (OSError, ValueError):
-        published = None
-    stops = [
-        chat.end_of_turn,
-        chat.tokenizer.eos_token_id,
-        *(published if isinstance(published, list) else [published]),
-    ]
-    return [token for token in dict.fromkeys(stops) if token is not None]
+def _published_stops(folder: Path) -> list[int]:
+    stops = read_json_or(folder / "generation_config.json", {}).get("eos_token_id")
+    return [] if stops is None else stops if isinstance(stops, list) else [stops]
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

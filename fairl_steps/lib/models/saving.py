@@ -8,7 +8,6 @@ from transformers import GenerationConfig, PreTrainedModel
 from fairl_steps.core.errors import Failure
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.lib.data.chat import Chat
-from fairl_steps.lib.models.loading import stop_tokens
 
 
 def prepare_to_save(model: PreTrainedModel, source: ModelRef, chat: Chat) -> None:
@@ -21,7 +20,7 @@ def prepare_to_save(model: PreTrainedModel, source: ModelRef, chat: Chat) -> Non
         model.generation_config.validate(strict=True)
     except ValueError:  # Some published settings contradict each other, and Transformers refuses to save those.
         model.generation_config = GenerationConfig(bos_token_id=chat.tokenizer.bos_token_id)
-    model.generation_config.eos_token_id = stop_tokens(source, chat)
+    model.generation_config.eos_token_id = chat.stops
     model.generation_config.pad_token_id = chat.tokenizer.pad_token_id
     model.generation_config._from_model_config = False
 

@@ -8,21 +8,30 @@ from typing import Any
 from fairl_steps.core.errors import brief
 from fairl_steps.core.settings.sources import Data
 from fairl_steps.lib.data.messages import before_reply
+from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.stored import RAW, own_columns
 from fairl_steps.lib.data.values import Row
 
 
 @dataclass
 class Completion:
+    # All that the model wrote.
     text: str
     row: Row
     # False if the prompt holds its own markup.
     chat: bool = True
+    # Given where the model's chat template is at hand. `reply` has it in any case.
+    parsed: ParsedReply | None = None
 
     @classmethod
-    def of(cls, text: str, stored: Row, data: Data) -> "Completion":
+    def of(cls, reply: ParsedReply, stored: Row, data: Data) -> "Completion":
         """For a row as preparation has stored it."""
-        return cls(text, own_columns(stored), data.chat and not stored.get(RAW))
+        return cls(reply.text, own_columns(stored), data.chat and not stored.get(RAW), reply)
+
+    @property
+    def reply(self) -> ParsedReply:
+        prompt = self.row.get("prompt")
+        return self.parsed or ParsedReply.from_text(self.text, prompt=prompt if isinstance(prompt, str) else "")
 
     @property
     def prompt(self) -> Any:

@@ -3,6 +3,7 @@
 import re
 
 from fairl_steps.core.settings.rewards import Reward
+from fairl_steps.lib.data.replies import THINK_TAGS
 from fairl_steps.lib.rewards.base import Completion, Scorer
 from fairl_steps.lib.rewards.graders import grader_for, reference_answer
 from fairl_steps.lib.rewards.kinds import Format, Length, Regex, TagCount
@@ -11,7 +12,15 @@ from fairl_steps.lib.rewards.kinds import Format, Length, Regex, TagCount
 def graded(settings: Reward) -> Scorer:
     grader = grader_for(settings)
     assert grader
-    return lambda completions: [float(grader.grade(one.text, reference_answer(one.row))[1]) for one in completions]
+    return lambda given: [float(grader.grade(one.reply.answer, reference_answer(one.row))[1]) for one in given]
+
+
+def _with_tag(completion: Completion, opening: str) -> str:
+    """A completion's text, with the opening tag that its prompt or the chat template has written for it."""
+    if opening == THINK_TAGS.opens:
+        return completion.reply.with_think_tags
+    is_opened = isinstance(completion.prompt, str) and completion.prompt.rstrip().endswith(opening)
+    return opening + completion.text if is_opened else completion.text
 
 
 def well_formed(settings: Format) -> Scorer:
@@ -19,8 +28,7 @@ def well_formed(settings: Format) -> Scorer:
     pattern = re.compile(r"\s*{}.*{}\s*{}.*{}\s*".format(*map(re.escape, tags)), re.DOTALL)
 
     def score(completion: Completion) -> float:
-        opened_by_prompt = isinstance(completion.prompt, str) and completion.prompt.rstrip().endswith(tags[0])
-        text = tags[0] + completion.text if opened_by_prompt else completion.text
+        text = _with_tag(completion, tags[0])
         return float(all(text.count(tag) == 1 for tag in tags) and bool(pattern.fullmatch(text)))
 
     return lambda completions: list(map(score, completions))
@@ -33,7 +41,7 @@ def tag_count(settings: TagCount) -> Scorer:
         trailing = text.partition(tags[3])[2] if text.count(tags[3]) == 1 else ""
         return 0.25 * sum(text.count(tag) == 1 for tag in tags) - 0.002 * len(trailing)
 
-    return lambda completions: [score(one.text) for one in completions]
+    return lambda completions: [score(_with_tag(one, tags[0])) for one in completions]
 
 
 def matching(settings: Regex) -> Scorer:

@@ -51,6 +51,8 @@ def user_function(settings: FunctionReward) -> Scorer:
     def score(completions: list[Completion]) -> list[float]:
         texts = {"prompts": [one.prompt for one in completions], "completions": [one.text for one in completions]}
         extra = {name: values for name, values in columns(completions).items() if takes_all or name in parameters}
+        if "parsed" in parameters and "parsed" not in extra:
+            extra["parsed"] = [one.reply.parts | {"finished": one.reply.finished} for one in completions]
         extra |= expand(settings.kwargs)
         try:
             values = function(**texts, **extra) if by_name else function(*texts.values(), **extra)

@@ -3,12 +3,14 @@
 import json
 import pkgutil
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Any, Protocol
 
 from fairl_steps.core.settings.rewards import Reward
 from fairl_steps.core.settings.tasks import Evaluation, Task
+from fairl_steps.lib.data.messages import as_turns
+from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.rewards.base import answer_block
 from fairl_steps.lib.rewards.kinds import Math
@@ -21,18 +23,20 @@ class Grader(Protocol):
         """Whether any response could match this answer."""
 
     def grade(self, response: str, answer: Any) -> tuple[str | None, bool]:
-        """The answer that was found in the response, if any, and whether it is right."""
+        """The answer that was found in a reply's content, if any, and whether it is right."""
 
 
 def reference_answer(row: Row) -> Any:
-    """A row's `answer`, or else the reply that it would teach."""
-    last = (row.get("messages") or [{}])[-1]
-    taught = (
-        row.get("completion"),
-        row.get("chosen"),
-        last.get("content") if last.get("role") == "assistant" else None,
-    )
-    return row["answer"] if row.get("answer") is not None else next((text for text in taught if text), None)
+    """A row's `answer`, or else the reply that it would teach. Either is taken without its reasoning."""
+    taught = (row.get("completion"), row.get("chosen"), (row.get("messages") or [])[-1:])
+    answer = row.get("answer")
+    if answer is None:
+        last = next((as_turns(reply, "assistant")[-1] for reply in taught if reply), {})
+        if last.get("role") != "assistant":
+            return None
+        calls = [{"function": call["function"]} for call in last.get("tool_calls", [])]
+        return replace(ParsedReply.from_text(last["content"]), tool_calls=calls).answer
+    return ParsedReply.from_text(answer).content if isinstance(answer, str) else answer
 
 
 @dataclass

@@ -9,7 +9,7 @@ from fairl_steps.lib.rewards.base import answer_block
 def chosen_letter(response: str, letters: str = ascii_uppercase[:4]) -> str | None:
     """None if the response gives no letter, or several with nothing to tell which one it means."""
     block = answer_block(response)
-    text = (response.rpartition("</think>")[2] if block is None else block).strip()
+    text = (response if block is None else block).strip()
     # "A" and "I" are also words, when a word follows that no sentence about a choice goes on with.
     word = r"(?![AI] (?!(?:is|was|because|since|as|seems|and|or)\b)[a-z])"
     letter = rf"(?<![\w'\u2019]){word}([{letters}])(?![\w'\u2019]|-\w|\.\w)"

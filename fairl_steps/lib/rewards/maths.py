@@ -46,7 +46,7 @@ def as_number(text: str) -> Fraction | None:
 def final_answer(text: str) -> tuple[str, str]:
     """The part of a text that holds its answer, and how it was marked: "boxed", "line" or not at all."""
     block = answer_block(text)
-    text = text.rpartition("</think>")[2] if block is None else block
+    text = text if block is None else block
     if fields := JSON_FIELD.findall(text):
         text = "#### " + "".join(fields[-1]).replace("\\\\", "\\")
     if (boxed := _last_boxed(text)) is not None:

@@ -42,7 +42,7 @@ class ModelScorer:
     def _tokens(self, completion: Completion) -> list[int]:
         tokenizer = self.chat.tokenizer
         # A policy must not be able to close its own turn in the judge's eyes.
-        text = completion.text
+        text = completion.reply.with_think_tags
         while self.chat.special.search(text):
             text = self.chat.special.sub("", text)
         if tokenizer.sep_token and not tokenizer.chat_template:  # An encoder, which reads pairs of texts.

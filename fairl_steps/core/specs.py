@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from fairl_steps.core.files import read_json_or
 from fairl_steps.core.settings.resources import Resources, one_cpu_process
 from fairl_steps.core.settings.services import Endpoint
 from fairl_steps.core.settings.sources import Data, Dtype
@@ -31,6 +32,27 @@ class Pretrained(Record):
     chat_template: str | None
     template_variables: dict[str, bool | int | str] = {}
     trust_remote_code: bool
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Its config.json, which is empty until a Hub model has been downloaded."""
+        config: dict[str, Any] = read_json_or(self.folder / "config.json", {})
+        return config
+
+    def template_holds(self, *marks: str) -> bool:
+        """Whether its chat template has any of these texts, as far as can be told without loading its tokenizer."""
+        files = [self.folder / name for name in ("chat_template.jinja", "tokenizer_config.json")]
+        text = self.chat_template or "".join(file.read_text("utf-8", "replace") for file in files if file.exists())
+        return any(mark in text for mark in marks)
+
+    @property
+    def marks_reasoning(self) -> bool:
+        return self.template_holds("<think>", "[THINK]", "channel")
+
+    @property
+    def is_packed_by_bitsandbytes(self) -> bool:
+        published = self.config.get("quantization_config") or {}
+        return bool(published.get("load_in_4bit") or published.get("load_in_8bit"))
 
     @property
     def template(self) -> object:

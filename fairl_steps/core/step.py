@@ -62,6 +62,11 @@ class Step:
         return []
 
     @classmethod
+    def is_changed_by_fixes(cls, spec: Spec) -> bool:
+        """Whether today's code might give another result than the older `spec.version` gave."""
+        return True
+
+    @classmethod
     def missing_files(cls, spec: Spec, manifest: Manifest) -> list[Path]:
         """The files of a stored result that have been deleted."""
         files = (spec.store / spec.id / name for name in manifest["outputs"])

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from fairl_steps.core.plan.fingerprint import VERSIONS
 from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings.experiments import Wandb
 from fairl_steps.core.settings.resources import DefaultResources, Resources
 from fairl_steps.core.settings.rewards import FunctionReward
-from fairl_steps.core.settings.training import AnyStage
+from fairl_steps.core.settings.training import AnyStage, Stage
 from fairl_steps.core.specs import DataRef, ModelNote, ModelRef, Spec
 from fairl_steps.core.step import STEPS, Step
 from fairl_steps.merge.jobs import merged_model
@@ -43,6 +44,7 @@ class TrainSpec(Spec):
     def optional_packages(self) -> dict[str, str]:
         needs = [
             (self.settings.quantize, "bitsandbytes", "`quantize`"),
+            (self.start.root.is_packed_by_bitsandbytes, "bitsandbytes", self.start.root.path),
             (self.resources.zero_stage, "deepspeed", f"`strategy: {self.resources.strategy}`"),
             (self.settings.uses_vllm, "vllm", "`backend: vllm`"),
             (self.tensorboard, "tensorboard", "`tensorboard`"),
@@ -72,6 +74,13 @@ class TrainSpec(Spec):
         self.resources, self.deepspeed = resources, read_deepspeed(self.settings)
 
 
+def _as_first_released(stage: Stage) -> Stage | None:
+    """There, an adapter's default targets were `all-linear`. A stage that was begun so stays so."""
+    if stage.lora is None or "target_modules" in stage.lora.model_fields_set:
+        return None
+    return stage.model_copy(update={"lora": stage.lora.model_copy(update={"target_modules": ["all-linear"]})})
+
+
 @STEPS.register
 class Train(Step):
     name = "train"
@@ -86,6 +95,14 @@ class Train(Step):
     leads_to_models = True
 
     @classmethod
+    def is_changed_by_fixes(cls, spec: Spec) -> bool:
+        """Version 2 ends GLM's replies with the right token, and gives rewards the parsed reply."""
+        assert isinstance(spec, TrainSpec)
+        rewards, root = spec.settings.all_rewards(), spec.start.root
+        graded = any(reward.grader for reward in rewards)
+        return graded or root.template_holds("[gMASK]") or (bool(rewards) and root.marks_reasoning)
+
+    @classmethod
     def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
         config, key, sweep = planner.config, (section, name), planner.sweep_of.get(name)
         stage = config.stages[name].model_copy(update={"learning_rate": config.stages[name].peak_learning_rate})
@@ -97,7 +114,7 @@ class Train(Step):
         data = {dataset: planner.data[dataset] for dataset in stage.datasets()}
         seed = config.seed if stage.seed is None else stage.seed
         rewards, files = planner.rewards(stage.all_rewards(), *key)
-        critic = stage.critic_source
+        critic, released = stage.critic_source, _as_first_released(stage)
         spec = planner.add(
             cls,
             TrainSpec,
@@ -113,6 +130,7 @@ class Train(Step):
                 "rewards": rewards,
                 "critic": identity(auxiliary[critic]) if critic in auxiliary else critic,
             },
+            formerly=[{"settings": released}] if released else [],
             key=key,
             group=sweep or name,
             settings=stage,
@@ -128,6 +146,8 @@ class Train(Step):
             resources=stage.resources,
             wants_gpu=True,
         )
+        if released and spec.version < VERSIONS.get(stage.method, 1):
+            spec.settings = released
         values = planner.document.sweeps[sweep][name] if sweep else {}
         planner.add_model(spec.trained, ModelNote(parent=stage.start, sweep=sweep, values=values), bool(stage.lora))
         planner.plan.links[f"stages/{name}"] = spec.id

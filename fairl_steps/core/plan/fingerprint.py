@@ -13,9 +13,12 @@ from fairl_steps.core.settings import trainer_keys
 from fairl_steps.core.settings.base import Untracked
 from fairl_steps.core.settings.training import Stage
 
-# Each kind of result is at version 1 unless it is listed here. Raise the number when a fix changes its output: results
-# made under a lower one are then listed as outdated.
-VERSIONS: dict[str, int] = {}
+# Each kind of result is at version 1 unless it is listed here. Raise the number when a fix changes its output. Results
+# made under a lower one are then kept, and listed as outdated unless their step's `is_changed_by_fixes` says otherwise.
+VERSIONS: dict[str, int] = {
+    **dict.fromkeys(["sft", "dpo", "kto", "reward", "grpo", "gspo", "ppo"], 2),
+    **dict.fromkeys(["merge", "inference", "scores", "evaluation"], 2),
+}
 FIRST_DEFAULTS = Path(__file__).with_name("first_defaults.json")
 
 

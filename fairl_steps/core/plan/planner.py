@@ -1,7 +1,8 @@
 """What steps add their jobs through. It fingerprints and names each job, and makes equal jobs one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ from fairl_steps.core.settings.document import Document
 from fairl_steps.core.settings.rewards import FunctionReward, ModelReward, Reward, ServerReward
 from fairl_steps.core.specs import DataRef, EndpointRef, ModelNote, ModelRef, Spec
 from fairl_steps.core.step import STEPS, Step
+from fairl_steps.core.store.artifacts import MANIFEST
 
 S = TypeVar("S", bound=Spec)
 
@@ -25,6 +27,12 @@ def identity(model: ModelRef | EndpointRef) -> object:
     if model.snapshot:
         return [model.stage, model.snapshot]
     return model.stage or [model.root.content, model.root.dtype, model.root.template]
+
+
+def _has_begun(spec: Spec) -> bool:
+    """Whether a job's result is in the store, or some of its work is saved."""
+    saved = [spec.store / spec.id / MANIFEST, spec.progress_file]
+    return any(file.exists() for file in saved) or any(spec.work.glob("checkpoint-*"))
 
 
 class Planner:
@@ -73,27 +81,34 @@ class Planner:
         kind: str | None = None,
         key: tuple[str, ...] = (),
         group: str | None = None,
+        formerly: Iterable[dict[str, object]] = (),
         **fields: object,
     ) -> S:
         """Add a job. If one with the same fingerprint is there already, `name` becomes a second name for that one.
 
         `ingredients` is all that decides the result, `kind` begins its id (default: the step's name), `key` is its
-        place in the config, `group` is the box that it is drawn in, and `fields` go into its spec.
+        place in the config, `group` is the box that it is drawn in, and `fields` go into its spec. Each entry of
+        `formerly` holds ingredients as an older version may have had them.
         """
         plan, kind, forced = self.plan, kind or step.name, bool({name, group, "*"} & self.forced)
         if package := OUTSIDE.get(step):
             ingredients = ingredients | {"package": [package.name, package.version]}
-        version, artifact = self._version_and_id(kind, ingredients, forced)
+        version = VERSIONS.get(kind, 1)
+        artifact = fingerprint(kind, version, ingredients)
         defaults = {"store": plan.store.root, "scratch": plan.scratch, "follows_parents": not step.precious}
         own = {"name": name, "step": step.name, "id": artifact, "version": version, "where": self.document.locate(*key)}
         spec = spec_class.model_validate(defaults | fields | own)
+        outdated = False
+        if version > 1 and not forced and not _has_begun(spec):
+            outdated = self._keep_older_result(step, spec, kind, ingredients, formerly)
+        artifact = spec.id
 
         models = spec.models()
         made_here = [parent for model in models for parent in (model.stage, model.merged) if parent]
         spec.parents = list(dict.fromkeys(spec.parents + made_here))
         downloads = {self.downloads[model.root.folder] for model in models if model.root.folder in self.downloads}
         job = Job(spec, spec.parents + sorted(downloads), step.wanted, step.on_submit_host, group=group)
-        job.outdated = version < VERSIONS.get(kind, 1)
+        job.outdated = outdated
         awaits_choice = any(model.stage in self.undecided for model in models)
         job.provisional = awaits_choice or any(plan.jobs[parent].provisional for parent in spec.parents)
         if (first := plan.jobs.setdefault(artifact, job)).spec.name != name:
@@ -103,14 +118,28 @@ class Planner:
         self.add_target(name, [artifact], *key)
         return spec
 
-    def _version_and_id(self, kind: str, ingredients: dict[str, object], forced: bool) -> tuple[int, str]:
-        """The newest version, unless the store has the result of an older one and no rebuild was asked for."""
-        newest = VERSIONS.get(kind, 1)
-        if newest > 1 and not (self.config.rebuild_outdated or forced):
-            for version in range(newest, 0, -1):
-                if self.plan.store.manifest(artifact := fingerprint(kind, version, ingredients)):
-                    return version, artifact
-        return newest, fingerprint(kind, newest, ingredients)
+    def _keep_older_result(
+        self,
+        step: type[Step],
+        spec: Spec,
+        kind: str,
+        ingredients: dict[str, object],
+        formerly: Iterable[dict[str, object]],
+    ) -> bool:
+        """Gives a spec the id of an older version that has a result or saved work. Returns whether that is outdated."""
+        for former in chain([{}], formerly):
+            for version in range(spec.version - 1, 0, -1):
+                older = spec.model_copy(
+                    update={"version": version, "id": fingerprint(kind, version, ingredients | former)}
+                )
+                if not _has_begun(older):
+                    continue
+                outdated = step.is_changed_by_fixes(older)
+                if outdated and self.config.rebuild_outdated:
+                    return False
+                spec.version, spec.id = older.version, older.id
+                return outdated
+        return False
 
     def model(self, name: str) -> ModelRef | EndpointRef:
         """The model that a name stands for. A pretrained one is looked up, and its download added, on first use."""

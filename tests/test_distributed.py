@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import families
 import pytest
 from project import METHODS, ROOT, assert_same_weights, before_step, hooks, sample_rows, stage
 from safetensors.torch import load_file
@@ -84,7 +85,8 @@ def compare_with_one_process(project, resources, cases, tolerance=1e-4):
     output = project.call(launch + [f"{name}.json" for name in stages], FAIRL_LAYOUT=fit(specs[0]).model_dump_json())
     assert output.count("resuming from step 3") == len(stages)
     for spec in specs:
-        assert read_json(spec.work / "details.json")["hardware"]["world_size"] == 2
+        details = read_json(spec.work / "details.json")
+        assert details["hardware"]["world_size"] == 2 and details["shared_prefixes"] == spec.settings.share_prefixes
         found, expected = read_jsonl(spec.output / "metrics.jsonl"), project.read(f"stages/{spec.name}/metrics.jsonl")
         for lines in (found, expected):  # At DPO's first step every pair is a tie, which rounding decides.
             lines[0].pop("rewards/accuracies", None)
@@ -97,6 +99,21 @@ def compare_with_one_process(project, resources, cases, tolerance=1e-4):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_two_ranks_give_one_process_s_update(project, layout):
     resources, cases = LAYOUTS[layout]
+    compare_with_one_process(project, resources | {"processes": 2}, cases)
+
+
+@pytest.mark.parametrize(
+    ("name", "resources", "cases"),
+    [
+        ("qwen3.5-moe", {"strategy": "zero3"}, [("dpo", {}), ("grpo", {})]),
+        ("gemma4", {"strategy": "ddp"}, [("sft", {}), ("ppo", LORA)]),
+        ("gpt-oss", {"strategy": "zero2", "context_parallel": 2}, [("sft", {})]),
+    ],
+)
+def test_other_families_on_two_ranks(project, name, resources, cases):
+    # A router loss depends on the micro-batches, which differ between one process and two.
+    without_router_loss = {} if name == "gemma4" else {"router_aux_loss_coef": 0.0}
+    project.set(model=families.save(name, **without_router_loss))
     compare_with_one_process(project, resources | {"processes": 2}, cases)
 
 

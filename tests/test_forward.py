@@ -2,7 +2,9 @@
 
 import copy
 import random
+from dataclasses import replace
 
+import families
 import pytest
 import torch
 from hypothesis import given
@@ -15,20 +17,17 @@ from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.generation.backends import BuiltIn
 from fairl_steps.lib.generation.next_token import Request, pick
 from fairl_steps.lib.prefix.batches import batch_of
-from fairl_steps.lib.prefix.forward import (
-    SHAREABLE,
-    is_shared,
-    patch_forward_for_log_probs,
-    share_prefixes,
-    why_cannot_share_prefixes,
-)
+from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+from fairl_steps.lib.prefix.shortcuts import Shortcuts, is_shared, shortcuts_of, use_shortcuts
 from fairl_steps.lib.prefix.tree import fold, pack_by_token_budget
+from fairl_steps.lib.probe.choice import take_shortcuts
 
 TOKENIZER = make_tokenizer()
 WINDOW = {"sliding_window": 5}
 QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
 # Each architecture, with whatever sets its attention or logits apart switched on.
-ARCHITECTURES = dict.fromkeys(SHAREABLE, {}) | {  # noqa: RUF024
+ARCHITECTURES = {
+    **{name: {} for name in ("cohere", "gemma", "gpt2", "gpt_neox", "llama", "olmo2")},
     "mistral": WINDOW,
     "phi3": WINDOW,
     "qwen2": QWEN_WINDOW,
@@ -41,6 +40,11 @@ ARCHITECTURES = dict.fromkeys(SHAREABLE, {}) | {  # noqa: RUF024
     "qwen3_moe": WINDOW
     | {"use_sliding_window": True, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
+# Families that fairl's source never names.
+ARCHITECTURES |= {"starcoder2": WINDOW, "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 4}}
+WIDE_HEADS = {"gemma4-wide": {"head_dim": 256, "global_head_dim": 512}}
+EVERY_MODEL = sorted({*ARCHITECTURES, *families.FAMILIES, *WIDE_HEADS} - {"qwen3-moe"})
+EVERY_SHORTCUT = Shortcuts(shared_prefixes=True, fused_layers=True, sampler_cache=True)
 token_lists = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=12)
 
 
@@ -61,10 +65,27 @@ def branching_sequences():
 
 
 def both_paths(architecture, **changes):
-    stock = make_model(TOKENIZER, architecture, **ARCHITECTURES.get(architecture, {}) | changes)
+    if architecture in ARCHITECTURES:
+        stock = make_model(TOKENIZER, architecture, **ARCHITECTURES[architecture] | changes)
+    else:
+        stock, _ = families.make(architecture.removesuffix("-wide"), **WIDE_HEADS.get(architecture, {}) | changes)
     shared = copy.deepcopy(stock)
-    share_prefixes(shared, why_cannot_share_prefixes(shared.config, wanted=True))
+    assert take_shortcuts(shared, learning=True, generating=True) == EVERY_SHORTCUT
     return stock, shared
+
+
+@given(token_lists)
+def test_segments_join_up_to_each_sequence(sequences):
+    tree = fold(sequences)
+    segments = tree.segments()
+    assert [node for segment in segments for node in segment.nodes] == list(range(len(tree.tokens)))
+    for path in tree.paths:
+        [segment] = [one for one in segments if one.nodes[-1] == path[-1]]
+        nodes = list(segment.nodes)
+        while segment.parent is not None:
+            segment = segments[segment.parent]
+            nodes[:0] = segment.nodes
+        assert nodes == list(path)
 
 
 @given(token_lists)
@@ -92,7 +113,7 @@ def test_batches_hold_each_item_once_within_the_budget(items, budget, ranks, sha
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("architecture", sorted(SHAREABLE))
+@pytest.mark.parametrize("architecture", EVERY_MODEL)
 def test_log_probs_and_gradients_equal_plain_transformers(architecture, checkpointing):
     stock, shared = both_paths(architecture)
     assert is_shared(shared)
@@ -135,14 +156,17 @@ def test_rows_in_one_pass_do_not_see_each_other():
         torch.testing.assert_close(packed[1, 1:4], alone, atol=1e-5, rtol=0)
 
 
-def test_a_model_that_cannot_share_says_so_and_still_works(capsys):
-    stock, model = both_paths("lfm2", layer_types=["conv", "full_attention"])
-    patch_forward_for_log_probs(model)
-    assert not is_shared(model)
-    assert "stock forward pass" in capsys.readouterr().err
+@pytest.mark.parametrize("architecture", ["mixtral", "qwen3.5-moe", "gpt-oss"])
+def test_the_router_loss_counts_a_shared_token_once_for_each_row(architecture):
+    stock, shared = both_paths(architecture)
+    patch_forward_for_log_probs(shared)
     batch = batch_of(branching_sequences(), 0)
-    output = model(**batch, fused_lm_head=True)
-    torch.testing.assert_close(-output.log_probs.sum() / output.label_mask.sum(), stock(**batch).loss)
+    found = shared(**batch, fused_lm_head=True, output_router_logits=True).aux_loss
+    expected = stock(**batch, output_router_logits=True).aux_loss
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    (found + expected).backward()
+    for ours, theirs in zip(shared.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=0)
 
 
 def requests(lengths=(2, 9, 30, 9, 1, 17, 4)):
@@ -155,7 +179,7 @@ def generated(model, replies=1, stops=(3,), asked=None, **settings):
     return [[reply.ids for reply in group] for group in backend.generate(asked or requests(), replies)]
 
 
-@pytest.mark.parametrize("architecture", sorted(SHAREABLE))
+@pytest.mark.parametrize("architecture", EVERY_MODEL)
 def test_greedy_output_equals_generate(architecture):
     stock, shared = both_paths(architecture, tie_word_embeddings=False)
     stops = list(range(4, 300, 5))
@@ -173,8 +197,9 @@ def test_padding_on_the_left_changes_no_score():
         assert generated(model, asked=asked, concurrency=1) == generated(model, asked=asked, concurrency=3)
 
 
-def test_samples_depend_on_their_seeds_alone():
-    stock, shared = both_paths("llama")
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5", "nemotron-h", "gpt-oss"])
+def test_samples_depend_on_their_seeds_alone(architecture):
+    stock, shared = both_paths(architecture)
     settings = {"replies": 3, "stops": range(4, 300, 9), "temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}
     together = generated(shared, **settings)
     assert len({tuple(ids) for group in together for ids in group}) > 15
@@ -183,10 +208,10 @@ def test_samples_depend_on_their_seeds_alone():
     assert generated(shared, asked=requests()[4:], **settings) == together[4:]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gemma4"])
 def test_steps_of_the_fixed_shapes_that_a_gpu_replays_sample_the_same(architecture, monkeypatch):
     stock, shared = both_paths(architecture)
-    monkeypatch.setattr("fairl_steps.lib.generation.sampler.can_use_cuda_graphs", lambda _: True)
+    use_shortcuts(shared, replace(shortcuts_of(shared), cuda_graphs=True))
     monkeypatch.setattr("fairl_steps.lib.generation.sampler.CudaGraphRunner", lambda function, _: function)
     settings = {"replies": 3, "stops": range(4, 300, 9), "temperature": 1, "concurrency": 9}
     assert generated(shared, **settings) == generated(stock, **settings)

@@ -1,8 +1,10 @@
 """The checks that need CUDA: `make test-gpu`."""
 
 import warnings
+from dataclasses import replace
 from importlib.util import find_spec
 
+import families
 import pytest
 import torch
 from project import METHODS, assert_same_weights, stage
@@ -16,7 +18,9 @@ from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.generation.backends import BuiltIn
 from fairl_steps.lib.generation.next_token import Request
 from fairl_steps.lib.prefix.batches import batch_of
-from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs, share_prefixes
+from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+from fairl_steps.lib.prefix.shortcuts import use_shortcuts
+from fairl_steps.lib.probe.choice import take_shortcuts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -34,13 +38,20 @@ def test_fused_kernels_agree_with_the_stock_path(kernel, window):
     for share in (False, True):
         model = make_model(TOKENIZER, "mistral", sliding_window=window, **WIDE).to("cuda", torch.bfloat16)
         model.set_attn_implementation(kernel)
-        share_prefixes(model, None if share else "it is the reference")
+        assert take_shortcuts(model, share).shared_prefixes == share
         patch_forward_for_log_probs(model)
         log_probs = model(**batch_of(branching_sequences(), 0, "cuda"), fused_lm_head=True).log_probs
         log_probs.mean().backward()
         outputs.append((log_probs, model.model.layers[0].self_attn.k_proj.weight.grad.float()))
     torch.testing.assert_close(outputs[0][0], outputs[1][0], atol=0.05, rtol=0)
     assert torch.cosine_similarity(outputs[0][1].flatten(), outputs[1][1].flatten(), 0) > 0.99
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_every_family_passes_the_probe(name, capsys):
+    model = families.make(name)[0].to("cuda", torch.bfloat16)
+    taken = take_shortcuts(model, learning=True, generating=True, autocast=torch.bfloat16)
+    assert taken.sampler_cache and "warning" not in capsys.readouterr().err
 
 
 def test_an_adapters_gradient_is_pefts():
@@ -50,18 +61,18 @@ def test_an_adapters_gradient_is_pefts():
 
 def test_the_sampler_equals_generate():
     stock, shared = (make_model(TOKENIZER, tie_word_embeddings=False).cuda() for _ in range(2))
-    share_prefixes(shared, None)
+    assert take_shortcuts(shared, generating=True).sampler_cache
     assert generated(shared, repetition_penalty=1.2, concurrency=3) == generated(stock, repetition_penalty=1.2)
 
 
 @pytest.mark.parametrize("architecture", sorted(ARCHITECTURES))
-def test_replayed_steps_sample_what_launched_ones_do(architecture, monkeypatch):
+def test_replayed_steps_sample_what_launched_ones_do(architecture):
     model = make_model(TOKENIZER, architecture, **ARCHITECTURES[architecture]).cuda()
-    share_prefixes(model, None)
+    taken = take_shortcuts(model, generating=True)
     requests = [Request([5 + n] * (3 + 9 * n), (n,)) for n in range(20)]
     backend = BuiltIn(model, Sampling(temperature=1, max_new_tokens=270, concurrency=48), [3, 40], 512)
     replayed = backend.generate(requests, 3)
-    monkeypatch.setattr("fairl_steps.lib.generation.sampler.can_use_cuda_graphs", lambda _: False)
+    use_shortcuts(model, replace(taken, cuda_graphs=False))
     pairs = zip(sum(replayed, []), sum(backend.generate(requests, 3), []), strict=True)  # noqa: RUF017
     assert sum(one == other for one, other in pairs) >= 58  # A draw can fall within rounding of a boundary.
 
@@ -70,7 +81,7 @@ def test_no_layer_waits_for_the_gpu():
     counts = []
     for layers in (2, 6):
         model = make_model(TOKENIZER, num_hidden_layers=layers, **WIDE).to("cuda", torch.bfloat16)
-        share_prefixes(model, None)
+        take_shortcuts(model)
         patch_forward_for_log_probs(model)
         batch = batch_of(branching_sequences(), 0, "cuda")
         model(**batch, fused_lm_head=True).log_probs.sum().backward()
@@ -84,7 +95,7 @@ def test_no_layer_waits_for_the_gpu():
 
 def test_memory_grows_linearly_with_length():
     model = make_model(TOKENIZER, vocab_size=150_000, **WIDE).to("cuda", torch.bfloat16)
-    share_prefixes(model, None)
+    take_shortcuts(model)
     patch_forward_for_log_probs(model)
     peaks = []
     for length in (2000, 4000, 8000):

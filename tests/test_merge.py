@@ -7,8 +7,6 @@ from safetensors.torch import load_file
 from tiny import CHATML, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fairl_steps.lib.models.adapters import load_trained
-
 LORA = {"lora": {"r": 4}, "learning_rate": 0.02}
 OVERFIT = {"max_steps": 60, "learning_rate": 0.02, "schedule": "constant", "batch_size": 1}
 IDS = torch.arange(5, 40)[None]
@@ -17,7 +15,7 @@ IDS = torch.arange(5, 40)[None]
 def log_probs(model):
     """Of the tokens in IDS, from a trainer's model or a plain one."""
     with torch.no_grad():
-        if "fairl" in model.config._attn_implementation:
+        if "fairl" in model.config.get_text_config()._attn_implementation:
             return model.eval()(
                 input_ids=IDS, attention_mask=torch.ones_like(IDS), labels=IDS, fused_lm_head=True
             ).log_probs[0]
@@ -152,14 +150,3 @@ def test_every_method_trains_and_merges_with_qlora(project, method, kind):
     project.run(stages=stages, export=["s"])
     assert all(weight.abs().max() > 0 for name, weight in project.weights("s").items() if "lora_B" in name)
     assert "quantization_config" not in project.read("models/s/config.json")
-
-
-@pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe"])
-def test_a_lora_stage_on_experts_loads_in_16_bits(project, architecture):
-    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    model = save_model("tiny", architecture=architecture, **experts)
-    project.run(model=model, stages={"s": stage("sft", lora=True, learning_rate=0.02)})
-    plan = project.plan()
-    narrow = load_trained(plan.models["s"], plan.store.root, torch.bfloat16)
-    merged, base = log_probs(exported(project, "s")), log_probs(AutoModelForCausalLM.from_pretrained(model))
-    assert (log_probs(narrow) - merged).abs().mean() < 0.1 * (base - merged).abs().mean()

@@ -1,16 +1,21 @@
 """Loads the model of an inference job or an evaluation."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
+from fairl_steps.core.files import read_json_or, write_json
 from fairl_steps.core.runtime.layout import Layout
 from fairl_steps.core.specs import EndpointRef
 from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.adapters import load_trained
-from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs, share_prefixes, why_cannot_share_prefixes
+from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+from fairl_steps.lib.probe.choice import take_shortcuts
+
+SHORTCUTS = "shortcuts.json"
 
 
 def dtype_of(spec: TaskSpec) -> torch.dtype:
@@ -24,7 +29,8 @@ def budget_of(spec: TaskSpec) -> int:
 def details(spec: TaskSpec) -> dict[str, Any]:
     if isinstance(spec.model, EndpointRef) or spec.responses:
         return {}
-    return {"hardware": hardware.describe(Layout.current()), "precision": str(dtype_of(spec)).removeprefix("torch.")}
+    facts = {"hardware": hardware.describe(Layout.current()), "precision": str(dtype_of(spec)).removeprefix("torch.")}
+    return {**facts, **read_json_or(spec.work / SHORTCUTS, {})}
 
 
 def load_stock(spec: TaskSpec) -> PreTrainedModel:
@@ -39,6 +45,7 @@ def load_stock(spec: TaskSpec) -> PreTrainedModel:
 
 def load_model(spec: TaskSpec) -> PreTrainedModel:
     model = load_stock(spec)
-    share_prefixes(model, why_cannot_share_prefixes(model.config, spec.settings.share_prefixes))
+    taken = take_shortcuts(model, spec.settings.share_prefixes, generating=spec.settings.only_generates)
+    write_json(spec.work / SHORTCUTS, {"shortcuts": asdict(taken)})
     patch_forward_for_log_probs(model)
     return model

@@ -4,10 +4,13 @@ import re
 from pathlib import PurePath
 
 import yaml
+from transformers import PreTrainedConfig
 
 from fairl_steps.core.specs import Pretrained
 from fairl_steps.core.store.artifacts import Manifest
 from fairl_steps.lib.models.adapters import MOSTLY_KEPT
+from fairl_steps.lib.models.classes import has_scorer_class, model_class
+from fairl_steps.lib.models.families import is_wrapper
 
 
 def _code(text: object) -> str:
@@ -19,9 +22,21 @@ def _public(source: dict[str, str]) -> str:
     return source["path"] if source["kind"] == "hub" else PurePath(source["path"]).name
 
 
-def model_card(root: Pretrained, stages: list[Manifest], dequantized: str | None, kept_in_bf16: float) -> str:
+def _how_to_load(config: PreTrainedConfig, reward: bool) -> str:
+    if reward and not has_scorer_class(config):
+        return (
+            "Transformers has no reward-model class for this family. Load the backbone with "
+            "`AutoModel.from_pretrained`, and multiply the last token's hidden state by the tensor `score.weight`."
+        )
+    return f"Load it with `{model_class(config, reward).__name__}.from_pretrained`."
+
+
+def model_card(
+    root: Pretrained, config: PreTrainedConfig, stages: list[Manifest], dequantized: str | None, kept_in_bf16: float
+) -> str:
     reward = stages[-1]["settings"]["method"] == "reward"
-    header = {"library_name": "transformers", "pipeline_tag": "text-classification" if reward else "text-generation"}
+    task = "text-classification" if reward else "image-text-to-text" if is_wrapper(config) else "text-generation"
+    header = {"library_name": "transformers", "pipeline_tag": task}
     metadata = header | ({"base_model": root.path} if root.revision else {})
     origin = (
         f"at commit {_code(root.revision)}" if root.revision else f"with the content hash {_code(root.content[:16])}"
@@ -42,13 +57,10 @@ def model_card(root: Pretrained, stages: list[Manifest], dequantized: str | None
         lines.append(f"| {' | '.join(map(str, cells))} | {settings['learning_rate']:g} | {_code(stage['id'])} |")
     if dequantized:
         lines.append(
-            f"\nThe adapters were added to the base weights as {dequantized} had rounded them, as in training."
+            f"\nIt was trained from the base weights as {dequantized} had rounded them, and is no longer quantised."
         )
     if kept_in_bf16 < MOSTLY_KEPT:
         loss = f"Rounded to bf16, these weights keep about {kept_in_bf16:.0%} of the last adapter's update."
         lines.append(f"\n{loss} For all of it, serve them in float32, or serve the adapter unmerged.")
-    loader = "AutoModelForSequenceClassification" if reward else "AutoModelForCausalLM"
-    lines.append(
-        f"\nLoad it with `{loader}.from_pretrained`. Each stage's manifest in the store has its full settings."
-    )
+    lines.append(f"\n{_how_to_load(config, reward)} Each stage's manifest in the store has its full settings.")
     return "\n".join(lines) + "\n"

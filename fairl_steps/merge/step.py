@@ -3,39 +3,66 @@
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
-from fairl_steps.core.files import link_tree
+from fairl_steps.core.files import link_tree, read_json
 from fairl_steps.core.progress import warn
-from fairl_steps.lib.models.adapters import MOSTLY_KEPT, lineage, merge_adapter
+from fairl_steps.lib.models.adapters import MOSTLY_KEPT, Lineage, lineage, merge_adapter
+from fairl_steps.lib.models.classes import without_weights
+from fairl_steps.lib.models.families import is_wrapper, text_backbone
 from fairl_steps.lib.models.hardware import NAMED_DTYPES
-from fairl_steps.lib.models.loading import load_chat, load_weights
-from fairl_steps.lib.models.saving import check_weights, prepare_to_save
+from fairl_steps.lib.models.loading import grow_vocabulary, load_chat, load_config, load_weights
+from fairl_steps.lib.models.quantization import published_format
+from fairl_steps.lib.models.saving import check_weights, prepare_to_save, save_tokenizer
 from fairl_steps.merge.card import model_card
 from fairl_steps.merge.jobs import MergeSpec
+from fairl_steps.merge.unused_weights import restore_unused_weights
+
+
+def _base(spec: MergeSpec, chain: Lineage, dtype: torch.dtype, scorer: bool) -> PreTrainedModel:
+    """The weights that the adapters were trained on, as ordinary ones."""
+    options: dict[str, Any] = {"scorer": scorer, "device_map": {"": "cpu"}}
+    model = load_weights(spec.model, chain.weights, dtype, quantize=chain.quantize, **options)
+    return model.dequantize(dtype=dtype) if getattr(model, "hf_quantizer", None) else model
+
+
+def _in_its_wrapper(spec: MergeSpec, trained: PreTrainedModel, scorer: bool) -> PreTrainedModel:
+    """The first release trained some wrappers as their language model alone."""
+    wrapper = load_weights(spec.model, spec.model.root.folder, trained.dtype, scorer=scorer)
+    grow_vocabulary(wrapper, trained.config.vocab_size)
+    text_backbone(wrapper).load_state_dict(trained.base_model.state_dict())
+    head = "score" if scorer else "lm_head"
+    setattr(wrapper, head, trained.get_submodule(head))
+    wrapper.config.tie_word_embeddings = trained.config.tie_word_embeddings
+    wrapper.config.get_text_config().tie_word_embeddings = trained.config.tie_word_embeddings
+    wrapper.tie_weights()
+    return wrapper
 
 
 def run(spec: MergeSpec) -> dict[str, Any]:
-    chain = lineage(spec.model, spec.store)
-    last = chain.stages[-1][1]
-    quantize, kept, dtype_name = chain.quantize, 1.0, last["dtype"]
+    chain, config, root = lineage(spec.model, spec.store), load_config(spec.model), spec.model.root
+    last, chat = chain.stages[-1][1], load_chat(spec.model)
+    kept, dtype_name, scorer = 1.0, last["dtype"], last["settings"]["method"] == "reward"
+    lost_its_towers = is_wrapper(config) and "text_config" not in read_json(chain.weights / "config.json")
     if chain.adapters:
         # An adapter's update is often smaller than the gap between two 16-bit numbers.
-        dtype_name = spec.model.root.dtype.replace("auto", "float32")
-        dtype, chat = NAMED_DTYPES[dtype_name], load_chat(spec.model)
-        scorer = last["settings"]["method"] == "reward"
-        model = load_weights(spec.model, chain.weights, dtype, scorer=scorer, quantize=quantize, device_map={"": "cpu"})
-        if quantize:
-            model = model.dequantize(dtype=dtype)
+        dtype_name = root.dtype.replace("auto", "float32")
+    if chain.adapters or lost_its_towers:
+        model = _base(spec, chain, NAMED_DTYPES[dtype_name], scorer)
         for folder, manifest in chain.adapters:
             model, kept = merge_adapter(model, folder, manifest)
-        if dtype == torch.bfloat16 and kept < MOSTLY_KEPT:
+        if dtype_name == "bfloat16" and kept < MOSTLY_KEPT:
             warn(f"merging in bf16 keeps {kept:.0%} of the adapter's update. Remove the model's `dtype` to keep all.")
-        prepare_to_save(model, spec.model, chat)
+        model = _in_its_wrapper(spec, model, scorer) if lost_its_towers else model
+        prepare_to_save(model, chat)
         model.save_pretrained(spec.output, max_shard_size="5GB")
-        chat.tokenizer.save_pretrained(spec.output)
         check_weights(spec.output)
     else:
         link_tree(chain.weights, spec.output)
-    card = model_card(spec.model.root, [manifest for _, manifest in chain.stages], quantize, kept)
+    save_tokenizer(spec.model, chat, spec.output)
+    if not scorer and not published_format(config):
+        restore_unused_weights(without_weights(config, scorer, root.trust_remote_code), root.folder, spec.output)
+    stages = [manifest for _, manifest in chain.stages]
+    card = model_card(root, config, stages, chain.quantize or published_format(config), kept)
     (spec.output / "README.md").write_text(card, encoding="utf-8")
-    return {"dtype": dtype_name, "kept_in_bf16": kept, "lineage": [manifest["id"] for _, manifest in chain.stages]}
+    return {"dtype": dtype_name, "kept_in_bf16": kept, "lineage": [manifest["id"] for manifest in stages]}

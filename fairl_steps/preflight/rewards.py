@@ -13,7 +13,8 @@ from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.data.examples import Prompt
 from fairl_steps.lib.data.reply_parser import ReplyParser
 from fairl_steps.lib.data.values import Row
-from fairl_steps.lib.models.loading import has_score_head, load_chat, load_config
+from fairl_steps.lib.models.classes import has_score_head
+from fairl_steps.lib.models.loading import load_chat, load_config
 from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.lib.rewards.combined import scorer_for
 from fairl_steps.lib.rewards.graders import grader_for, reference_answer

@@ -8,12 +8,19 @@ from typing import Any
 import torch
 from peft import get_peft_model
 from pydantic import TypeAdapter, ValidationError
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel, TrainingArguments
+from transformers import (
+    PreTrainedConfig,
+    PreTrainedModel,
+    TrainingArguments,
+)
 
 from fairl_steps.core.errors import UserError, brief, suggest
-from fairl_steps.lib.models.adapters import embedding_names, lora_config
-from fairl_steps.lib.models.loading import context_length, has_score_head, load_config
-from fairl_steps.lib.prefix.forward import why_cannot_share_prefixes
+from fairl_steps.lib.models.classes import has_score_head, without_weights
+from fairl_steps.lib.models.families import carries_state
+from fairl_steps.lib.models.loading import context_length, load_config
+from fairl_steps.lib.models.lora_targets import embedding_names, expert_weights, lora_config
+from fairl_steps.lib.models.quantization import UNPACKED, check_trainable, published_format
+from fairl_steps.lib.prefix.obstacles import why_cannot_share_prefixes
 from fairl_steps.train.arguments import trl_arguments
 from fairl_steps.train.jobs import TrainSpec
 from fairl_steps.train.methods import Ppo
@@ -63,17 +70,29 @@ def empty_model(spec: TrainSpec) -> PreTrainedModel:
     if scorer and has_score_head(config) and config.num_labels != 1:
         raise UserError(f"{spec.start.name} gives {config.num_labels} scores, but a reward model gives one.")
     config.num_labels = 1
-    options = {"trust_remote_code": spec.start.root.trust_remote_code}
     attention = spec.settings.attention
-    if attention and "flash" not in attention:
-        options["attn_implementation"] = attention  # type: ignore[assignment]
+    options = {"attn_implementation": attention} if attention and "flash" not in attention else {}
     try:
-        with torch.device("meta"):
-            return (AutoModelForSequenceClassification if scorer else AutoModelForCausalLM).from_config(
-                config, **options
-            )
+        return without_weights(config, scorer, spec.start.root.trust_remote_code, **options)
     except (ValueError, ImportError) as error:
         raise UserError(f"{spec.start.root.path} cannot be built: {str(error).splitlines()[0]}") from None
+
+
+def check_weights_format(spec: TrainSpec, model: PreTrainedModel) -> list[str]:
+    """Refuses quantised weights that the stage cannot train, and returns warnings about the others."""
+    stage, findings = spec.settings, []
+    if published := published_format(model.config):
+        sharded = spec.resources.strategy in ("zero3", "fsdp")
+        check_trainable(spec.start.root.path, published, bool(stage.lora), stage.quantize, sharded)
+    if published in UNPACKED:
+        findings.append(f"the {published} weights are unpacked for training, and the merged model is not quantised.")
+    if experts := expert_weights(model):
+        if stage.quantize:
+            share = sum(weight.numel() for weight in experts.values()) / model.num_parameters()
+            findings.append(f"bitsandbytes cannot quantise the experts, which are {share:.0%} of the weights.")
+        if stage.lora and stage.lora.dropout and stage.lora.target_modules == ["auto"]:
+            findings.append("the experts get no adapter, since PEFT has no dropout for them. Remove `lora.dropout`.")
+    return findings
 
 
 def add_adapter(spec: TrainSpec, model: PreTrainedModel) -> None:
@@ -85,7 +104,7 @@ def add_adapter(spec: TrainSpec, model: PreTrainedModel) -> None:
     leaves = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
     for key in ("target_modules", "exclude_modules", "modules_to_save"):
         names = dict(lora)[key]
-        if (key, names) == ("target_modules", ["all-linear"]):
+        if key == "target_modules" and names in (["auto"], ["all-linear"]):
             continue
         for name in names:
             if not any(module == name or module.endswith(f".{name}") for module in modules):
@@ -102,15 +121,25 @@ def add_adapter(spec: TrainSpec, model: PreTrainedModel) -> None:
         raise UserError(f"lora: {str(error).splitlines()[0]}") from None
 
 
+def _check_context_parallel(spec: TrainSpec, config: PreTrainedConfig) -> None:
+    stage = spec.settings
+    if "neftune_noise_alpha" in stage.trainer:
+        raise UserError("`context_parallel` needs the shared-prefix forward, which NEFTune cannot use.")
+    if reason := why_cannot_share_prefixes(config, stage.share_prefixes):
+        raise UserError(f"`context_parallel` needs the shared-prefix forward, but {reason}.")
+    if carries_state(config):
+        raise UserError(
+            "`context_parallel` cannot split a row across this model's recurrent layers. Use zero3 instead."
+        )
+    router_loss = stage.trainer.get("router_aux_loss_coef", getattr(config, "router_aux_loss_coef", 0))
+    if router_loss and hasattr(config, "output_router_logits") and stage.makes == "language":
+        raise UserError("`context_parallel` cannot split the router loss. Set `trainer: {router_aux_loss_coef: 0}`.")
+
+
 def check_parallelism(spec: TrainSpec, model: PreTrainedModel) -> None:
     config, resources = model.config.get_text_config(), spec.resources
-    router_loss = hasattr(config, "output_router_logits") and spec.settings.trainer.get("router_aux_loss_coef") != 0
-    if resources.context_parallel > 1 and "neftune_noise_alpha" in spec.settings.trainer:
-        raise UserError("`context_parallel` needs the shared-prefix forward, which NEFTune cannot use.")
-    if resources.context_parallel > 1 and (
-        reason := why_cannot_share_prefixes(config, spec.settings.share_prefixes, router_loss)
-    ):
-        raise UserError(f"`context_parallel` needs the shared-prefix forward, but {reason}.")
+    if resources.context_parallel > 1:
+        _check_context_parallel(spec, config)
     if resources.tensor_parallel > 1 and not getattr(config, "base_model_tp_plan", None):
         raise UserError(f"Transformers has no plan for tensor parallelism in {config.model_type}. Use zero3 instead.")
     for key, heads in (("context_parallel", "num_attention_heads"), ("tensor_parallel", "num_key_value_heads")):

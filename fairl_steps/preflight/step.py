@@ -25,7 +25,8 @@ from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.infer.responding import prompted_rows
 from fairl_steps.lib.data.stored import ORIGIN, own_columns, task_rows
 from fairl_steps.lib.data.values import describe
-from fairl_steps.lib.models.loading import context_length, has_score_head, load_chat, load_config
+from fairl_steps.lib.models.classes import has_score_head
+from fairl_steps.lib.models.loading import context_length, load_chat, load_config
 from fairl_steps.preflight import stages
 from fairl_steps.preflight.jobs import PreflightSpec
 from fairl_steps.preflight.rewards import check_answers, check_rewards, check_rl
@@ -59,17 +60,18 @@ def check_stage(spec: TrainSpec, has_rows: bool) -> dict[str, Any]:
     _check_model(spec.start, stage.attention)
     model, chat = stages.empty_model(spec), load_chat(spec.trained)
     stages.check_parallelism(spec, model)
+    findings = stages.check_weights_format(spec, model)
     stages.add_adapter(spec, model)
     if spec.wandb:
         _check_wandb_key()
     if not has_rows:
         stages.check_trainer_arguments(spec, stage.max_steps or 1000)
-        return ROWS_TO_COME
+        return ROWS_TO_COME | {"warnings": findings}
     data = load_stage_data(spec, chat, pkgutil.resolve_name(stage.implementation))
     steps = stage.total_steps(len(data.train))
     stages.check_trainer_arguments(spec, steps)
     stages.check_lengths(spec, data, model)
-    findings = stages.check_schedule(spec, data, steps)
+    findings += stages.check_schedule(spec, data, steps)
     if isinstance(stage, Rl):
         findings += check_rl(spec, stage, data, chat)
     sizes = estimate(spec, model, data.longest, stage.gradient_checkpointing is not False)

@@ -5,8 +5,9 @@ from peft import get_peft_model
 from torch import Tensor, nn
 from trl.trainer.utils import disable_dropout_in_model
 
-from fairl_steps.lib.models.adapters import lora_config
-from fairl_steps.lib.prefix.forward import hidden_at, share_prefixes, why_cannot_share_prefixes
+from fairl_steps.lib.models.families import text_backbone
+from fairl_steps.lib.models.lora_targets import lora_config
+from fairl_steps.lib.prefix.forward import hidden_at
 from fairl_steps.train.methods import Ppo
 from fairl_steps.train.setup import Setup
 
@@ -24,13 +25,13 @@ class Critic(nn.Module):
             get_peft_model(scorer, lora_config(lora, scorer, None))  # Adds the adapter to `scorer` itself.
             scorer.score.requires_grad_(True)
             setup.upcast_trainable_weights(scorer)
-        share_prefixes(scorer, why_cannot_share_prefixes(scorer.config, stage.share_prefixes))
+        setup.take_shortcuts(scorer)
         disable_dropout_in_model(scorer)
-        self.backbone, self.head = scorer.base_model, scorer.score
+        self.backbone, self.head = text_backbone(scorer), scorer.score
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **_: object) -> Tensor:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **others: object) -> Tensor:
         """The value of the state in which each labelled token was chosen, [rows, tokens - 1]."""
         scored = labels[:, 1:] != -100
-        hidden, nodes = hidden_at(self.backbone, input_ids, attention_mask, nn.functional.pad(scored, (0, 1)))
+        hidden, nodes, _ = hidden_at(self.backbone, input_ids, attention_mask, nn.functional.pad(scored, (0, 1)))
         values = self.head(hidden.index_select(0, nodes).to(self.head.weight.dtype))[:, 0].float()
         return values.new_zeros(scored.shape).masked_scatter(scored, values)

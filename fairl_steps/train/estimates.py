@@ -1,8 +1,10 @@
 """Rough sizes of a stage's GPU memory and disk use, from its architecture."""
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from fairl_steps.core.settings.rl import Rl
+from fairl_steps.lib.models.quantization import published_format
 from fairl_steps.train.jobs import TrainSpec
 
 # The CUDA context, the output head's chunks and the allocator's slack.
@@ -21,7 +23,10 @@ def estimate(spec: TrainSpec, model: PreTrainedModel, longest: int, recompute: b
         return 0 if part in resources.offload else size / (ranks if level >= sharded_from else 1)
 
     width = 2 if resources.zero_stage else 4
-    frozen = (total - trained) * {"nf4": 0.6, "int8": 1.1, None: 2}[stage.quantize]
+    # bitsandbytes quantises linear layers only, and so neither experts nor embeddings.
+    linear = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Linear) and not m.weight.requires_grad)
+    packed = {"nf4": 0.6, "fp4": 0.6, "int8": 1.1}.get(stage.quantize or published_format(model.config) or "", 2)
+    frozen = linear * packed + (total - trained - linear) * 2
     weights = on_gpu(frozen + trained * width, 3, "parameters")
     learning = on_gpu(trained * width, 2) + on_gpu(trained * (12 if resources.zero_stage else 8), 1, "optimizer")
     tokens, hidden, layers = (

@@ -19,7 +19,7 @@ from typing_extensions import override
 
 from fairl_steps.lib.data.examples import E, Encoder, Example
 from fairl_steps.lib.models.offload import on_device
-from fairl_steps.lib.prefix.forward import is_shared
+from fairl_steps.lib.prefix.shortcuts import is_shared
 from fairl_steps.lib.prefix.tree import pack_by_token_budget
 from fairl_steps.train.metrics_log import Averages
 from fairl_steps.train.schedules import epoch_batch

@@ -10,19 +10,18 @@ import torch.distributed as dist
 from datasets import Dataset
 from transformers import PreTrainedModel, Trainer, TrainingArguments, enable_full_determinism, set_seed
 
-from fairl_steps.core.errors import Failure
+from fairl_steps.core.errors import Failure, UserError
 from fairl_steps.core.progress import say
 from fairl_steps.core.runtime.layout import Layout
 from fairl_steps.core.settings.training import Stage
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.lib.models import adapters, hardware
+from fairl_steps.lib.models.families import has_experts, is_wrapper, text_backbone
 from fairl_steps.lib.models.loading import grow_vocabulary, load_chat
-from fairl_steps.lib.prefix.forward import (
-    is_shared,
-    patch_forward_for_log_probs,
-    share_prefixes,
-    why_cannot_share_prefixes,
-)
+from fairl_steps.lib.models.lora_targets import lora_config
+from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+from fairl_steps.lib.prefix.shortcuts import shortcuts_of, use_shortcuts
+from fairl_steps.lib.probe.choice import take_shortcuts
 from fairl_steps.train import sharding
 from fairl_steps.train.arguments import deepspeed_config, trl_arguments
 from fairl_steps.train.estimates import estimate
@@ -87,12 +86,13 @@ class Setup(Generic[S]):
 
     def load(self, source: ModelRef, scorer: bool = False) -> PreTrainedModel:
         stage, layout = self.stage, self.layout
-        options = {"scorer": scorer, "attention": stage.attention, **sharding.loading_options(layout)}
+        options = {"scorer": scorer, "attention": stage.attention, "as_published": False}
+        options |= sharding.loading_options(layout)
         # Frozen adapters cannot be trained in full, sharded as they load, or sent to vLLM.
         merged = not stage.lora or layout.strategy == "zero3" or stage.uses_vllm
         model = adapters.load_trained(source, self.spec.store, self.dtype, stage.quantize, merged, **options)
         model.config.get_text_config().pad_token_id = self.pad
-        model.base_model.context_group = self.context_group
+        text_backbone(model).context_group = self.context_group
         if self.layout.strategy == "fsdp":
             mark_as_sharded(model)
         return model
@@ -104,11 +104,11 @@ class Setup(Generic[S]):
         new_tokens = bool(stage.new_tokens)
         if new_tokens:
             grow_vocabulary(model, len(self.chat.tokenizer))
-        lora = stage.lora and adapters.lora_config(stage.lora, model, "SEQ_CLS" if scorer else "CAUSAL_LM", new_tokens)
+        lora = stage.lora and lora_config(stage.lora, model, "SEQ_CLS" if scorer else "CAUSAL_LM", new_tokens)
         if lora:
             adapters.untie_if_trained(model, lora)
-        if model.config.get_text_config() is not model.config:
-            args.ddp_find_unused_parameters = True  # A vision tower, which text never reaches.
+        if model.config.get_text_config() is not model.config and not is_wrapper(model.config):
+            args.ddp_find_unused_parameters = True  # A model with code of its own, whose towers text never reaches.
         set_seed(self.spec.seed)
         # TRL wants a dataset, though the loop never reads it.
         placeholder = Dataset.from_dict({"prompt": [""], "input_ids": [[0]], "labels": [[0]]})
@@ -118,10 +118,7 @@ class Setup(Generic[S]):
         if stage.gradient_checkpointing is None and args.activation_checkpointing and self._activations_fit():
             say("activations fit in the GPU's memory, so they are not recomputed")
             args.activation_checkpointing = False
-        reason = why_cannot_share_prefixes(
-            model.config, stage.share_prefixes, vars(trainer).get("aux_loss_enabled", False)
-        )
-        share_prefixes(model, "NEFTune scales its noise by the row's length" if args.neftune_noise_alpha else reason)
+        self.take_shortcuts(model, generating=stage.reply_tokens > 0 and not stage.uses_vllm)
         self._shard(trainer.model)
         trained = sum(
             vars(weight).get("ds_numel", weight.numel()) for weight in model.parameters() if weight.requires_grad
@@ -129,10 +126,26 @@ class Setup(Generic[S]):
         say(f"training {trained:,} weights for {self.steps} steps in {self.precision} on {self._described()}")
         return trainer
 
+    def take_shortcuts(self, model: PreTrainedModel, generating: bool = False) -> None:
+        if self.stage.trainer.get("neftune_noise_alpha"):
+            say("using the stock forward pass, without shared prefixes: NEFTune scales its noise by the row's length")
+            return
+        if self.layout.strategy in ("ddp", "zero1", "zero2") and not getattr(model, "is_quantized", False):
+            model.to(hardware.device())
+        taken = take_shortcuts(
+            model,
+            self.stage.share_prefixes,
+            learning=self.layout.tensor_parallel == 1,
+            generating=generating,
+            autocast=None if self.precision == "fp32" else hardware.DTYPES[self.precision],
+        )
+        if self.context_group and not taken.shared_prefixes:
+            raise UserError("`context_parallel` needs the shared-prefix forward, which this model fails. Remove it.")
+
     def _activations_fit(self) -> bool:
         """Whether they surely do. The estimate is rough, and leaves out experts, reward models, vLLM and sharding."""
         stage, config = self.stage, self.model.config.get_text_config()
-        others = stage.auxiliary_models() or stage.uses_vllm or hasattr(config, "output_router_logits")
+        others = stage.auxiliary_models() or stage.uses_vllm or has_experts(config)
         if others or self.layout.strategy != "ddp" or self.precision == "fp32" or stage.attention == "eager":
             return False
         # Rows that stay together can be longer than the budget.
@@ -156,8 +169,7 @@ class Setup(Generic[S]):
 
     def patch_reference(self, reference: PreTrainedModel, temperature: float = 1.0) -> None:
         """Let the reference take the same path as the policy, so that the two agree exactly at first."""
-        if is_shared(self.model):
-            share_prefixes(reference, None)
+        use_shortcuts(reference, shortcuts_of(self.model))
         patch_forward_for_log_probs(reference, temperature)
 
     def _described(self) -> str:

@@ -1,5 +1,6 @@
 """Train one stage. Writes adapter/ or model/, metrics.jsonl and rows.json."""
 
+from dataclasses import asdict
 from typing import Any
 
 from fairl_steps.core.files import write_json
@@ -7,7 +8,7 @@ from fairl_steps.core.settings.training import Stage
 from fairl_steps.core.store.artifacts import Store
 from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.saving import check_weights
-from fairl_steps.lib.prefix.forward import is_shared
+from fairl_steps.lib.prefix.shortcuts import is_shared, shortcuts_of
 from fairl_steps.train.jobs import TrainSpec
 from fairl_steps.train.setup import Setup
 
@@ -29,6 +30,7 @@ def run(spec: TrainSpec) -> dict[str, Any]:
         "examples": len(setup.data.train),
         "vocabulary": setup.model.config.get_text_config().vocab_size,
         "shared_prefixes": is_shared(setup.model),
+        "shortcuts": asdict(shortcuts_of(setup.model)),
         "hardware": hardware.describe(setup.layout),
         "precision": setup.precision,
         "dtype": str(setup.dtype).removeprefix("torch."),

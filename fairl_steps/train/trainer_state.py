@@ -11,15 +11,24 @@ from peft import PeftModel
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from fairl_steps.core.files import read_json, write_json
 from fairl_steps.lib.data.examples import E
 from fairl_steps.lib.models import hardware
-from fairl_steps.lib.models.saving import prepare_to_save
+from fairl_steps.lib.models.families import has_experts, is_wrapper
+from fairl_steps.lib.models.saving import prepare_to_save, save_tokenizer
 from fairl_steps.train.micro_batches import MicroBatchTrainer
 from fairl_steps.train.setup import S
 
 TRAINED, METHOD, SHARDED = "trained.pt", "method.pt", "sharded"
+
+
+def _without_towers(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """The first release gave the optimizer some wrappers' towers too. They had no gradients, and so have no state."""
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        if len(saved_group["params"]) > len(group["params"]):
+            saved_group["params"] = [number for number in saved_group["params"] if number in saved["state"]]
 
 
 class CheckpointingTrainer(MicroBatchTrainer[S, E]):
@@ -66,11 +75,14 @@ class CheckpointingTrainer(MicroBatchTrainer[S, E]):
         if not self.is_sharded_by_torch:
             saved = torch.load(folder / TRAINED, map_location="cpu", mmap=True)
             for name, weight in self._trained().items():
-                weight.copy_(saved[name])
+                # The first release trained some wrappers as their language model alone.
+                weight.copy_(saved[name if name in saved else name.replace(".language_model.", ".", 1)])
 
     def load_optimizer_state(self, folder: Path) -> None:
         self.load_method_state(torch.load(folder / METHOD))
         if not self.is_sharded_by_torch:
+            if not self.is_deepspeed_enabled and is_wrapper(self.setup.model.config):
+                self.optimizer.optimizer.register_load_state_dict_pre_hook(_without_towers)
             super().load_optimizer_state(folder)
             return
         state: dict[str, Any] = {
@@ -104,7 +116,7 @@ class CheckpointingTrainer(MicroBatchTrainer[S, E]):
         setup, weights = self.setup, self._whole_weights()
         if hardware.rank() != 0:
             return
-        prepare_to_save(setup.model, setup.spec.trained, setup.chat)
+        prepare_to_save(setup.model, setup.chat)
         with self.policy_only():
             own = self.model.state_dict()
             weights = own if weights is None else {name: weight for name, weight in weights.items() if name in own}
@@ -117,12 +129,16 @@ class CheckpointingTrainer(MicroBatchTrainer[S, E]):
                 self.model.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
                 if parallel:
                     self.model.config.distributed_config = parallel
-        setup.chat.tokenizer.save_pretrained(folder)
+        save_tokenizer(setup.spec.trained, setup.chat, folder)
 
     def _tidy_adapter(self, folder: Path) -> None:
         (folder / "README.md").unlink(missing_ok=True)
         config, start = read_json(folder / "adapter_config.json"), self.setup.spec.start
-        config["target_modules"].sort()  # PEFT writes a set, in an order that differs between processes.
+        if has_experts(self.setup.model.config) and not config["target_parameters"]:
+            # On loading, PEFT would take a short name such as `gate_proj` to mean the experts too.
+            config["target_modules"] = list(self.model.targeted_module_names)
+        for names in (config["target_modules"], config["target_parameters"] or []):
+            names.sort()  # PEFT writes sets, in an order that differs between processes.
         if start.stage is None:
             config |= {"base_model_name_or_path": start.root.path, "revision": start.root.revision}
         write_json(folder / "adapter_config.json", config)

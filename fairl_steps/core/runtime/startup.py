@@ -15,8 +15,9 @@ SLOW_IMPORTS = ["scipy", "sklearn", "torchvision", "torchaudio", "vllm", "bitsan
 
 
 def _is_ordinary(model: ModelRef) -> bool:
-    published_quantized = b"quantization_config" in (model.root.folder / "config.json").read_bytes()
-    return not (model.root.trust_remote_code or model.quantized or published_quantized)
+    """A wrapper's towers may need any of the slow imports."""
+    config = model.root.config
+    return not (model.root.trust_remote_code or model.quantized or {"quantization_config", "text_config"} & set(config))
 
 
 def unneeded_packages(spec: Spec) -> list[str]:

@@ -33,7 +33,12 @@ class Lora(Settings):
     r: int = key(16, "Rank.", ge=1)
     alpha: float | None = key(None, "The update is scaled by `alpha / r`. Default: twice the rank.", gt=0)
     dropout: float = key(0.0, "Dropout on the adapter's input. SFT only: other losses compare two passes.", ge=0, lt=1)
-    target_modules: Names = key(["all-linear"], "Names of the layers to adapt, or `all-linear`.", min_length=1)
+    target_modules: Names = key(
+        ["auto"],
+        "Names of the layers to adapt. `auto`: the language model's linear layers and experts, but no router. "
+        "`all-linear`: PEFT's choice.",
+        min_length=1,
+    )
     exclude_modules: Names = key([], "Names of layers to leave out.")
     modules_to_save: Names = key([], "Layers to train in full, such as `embed_tokens` and `lm_head`.")
     rslora: bool = key(False, "Scale by `alpha / sqrt(r)` instead.")
@@ -42,8 +47,8 @@ class Lora(Settings):
     def _one_spelling(self) -> Self:
         """So that equal adapters have equal fingerprints."""
         self.alpha = None if self.alpha == 2 * self.r else self.alpha
-        for name in ("target_modules", "exclude_modules", "modules_to_save"):
-            setattr(self, name, sorted(set(getattr(self, name))))
+        for names in (self.target_modules, self.exclude_modules, self.modules_to_save):
+            names[:] = sorted(set(names))
         return self
 
 

@@ -11,7 +11,7 @@ from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.lib.generation.next_token import Request, pick
 from fairl_steps.lib.generation.sampler import Sampler
 from fairl_steps.lib.prefix.batches import padded
-from fairl_steps.lib.prefix.forward import is_shared
+from fairl_steps.lib.prefix.shortcuts import shortcuts_of, stock_attention
 
 
 @dataclass
@@ -37,11 +37,13 @@ class BuiltIn:
     def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
         if not requests:
             return []
-        if is_shared(self.model):
+        if shortcuts_of(self.model).sampler_cache:
             groups = Sampler(self.model, requests, replies, self.settings, self.stops).run(self.budget)
         else:
             size = max(1, self.settings.concurrency // replies)
-            groups = [g for n in range(0, len(requests), size) for g in self._stock(requests[n : n + size], replies)]
+            batches = [requests[start : start + size] for start in range(0, len(requests), size)]
+            with stock_attention(self.model):
+                groups = [group for batch in batches for group in self._stock(batch, replies)]
         return [[Reply(ids) for ids in group] for group in groups]
 
     @torch.no_grad()

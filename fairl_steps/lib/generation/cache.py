@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fairl_steps.lib.prefix.attention import Options, capped
+from fairl_steps.lib.models.fused_ops import capped
+from fairl_steps.lib.prefix.attention import Options
 
 
 @dataclass
@@ -34,10 +35,11 @@ class Cache:
 
     def store_prompts(self, layer: nn.Module, key: Tensor, value: Tensor, places: Tensor) -> None:
         """`key` and `value` are [nodes, key heads, size]. `places` is [3, prompt tokens]: slot, position and node."""
-        heads, size = key.shape[1:]
+        heads, sizes = key.shape[1], (key.shape[2], value.shape[2])
         if layer not in self.of_prompts:
-            self.of_prompts[layer] = list(key.new_zeros(2, self.slots * heads, self.prompt_size, size))
-            self.of_replies[layer] = list(key.new_zeros(2, self.slots * heads * self.replies, self.reply_size, size))
+            prompts, cells = self.slots * heads, self.slots * heads * self.replies
+            self.of_prompts[layer] = [key.new_zeros(prompts, self.prompt_size, size) for size in sizes]
+            self.of_replies[layer] = [key.new_zeros(cells, self.reply_size, size) for size in sizes]
         slot, position, node = places.to(key.device)
         for cached, states in zip(self.of_prompts[layer], (key, value), strict=True):
             cached.unflatten(0, (-1, heads))[slot, :, position] = states[node]
@@ -66,7 +68,7 @@ class Cache:
         """All four tensors are [live replies, heads, size]."""
         places, size, group = self._places(key, options.window), key.shape[2], query.shape[1] // key.shape[1]
         for cached, states in zip(self.of_replies[layer], (key, value), strict=True):
-            cached.view(-1, size).index_copy_(0, places.tokens, states.reshape(-1, size))
+            cached.flatten(0, 1).index_copy_(0, places.tokens, states.flatten(0, 1))
         prompts = places.hidden.shape[0]
         cells, queries = prompts * self.replies, query.reshape(-1, group, size)
         prompt_keys, prompt_values = (cached[:prompts, : self.widths[0]] for cached in self.of_prompts[layer])
@@ -77,7 +79,11 @@ class Cache:
         to_reply = torch.bmm(queries, reply_keys.mT).view(prompts, -1, self.widths[1])
         scores = capped(torch.cat([to_prompt, to_reply], 2), options.softcap)
         scores.masked_fill_(places.hidden, torch.finfo(scores.dtype).min)
-        on_prompt, on_reply = scores.softmax(2).to(value.dtype).split_with_sizes(self.widths, 2)
-        output = torch.bmm(on_prompt, prompt_values).view(cells, group, size)
+        if options.sinks is not None:
+            sinks = options.sinks.to(scores).view(-1, group, 1).repeat(prompts // key.shape[1], self.replies, 1)
+            scores = torch.cat([scores, sinks], 2)
+        weights = scores.softmax(2)[..., : sum(self.widths)].to(value.dtype)
+        on_prompt, on_reply = weights.split_with_sizes(self.widths, 2)
+        output = torch.bmm(on_prompt, prompt_values).view(cells, group, -1)
         output = torch.baddbmm(output, on_reply.view(cells, group, -1), reply_values)
-        return output.index_select(0, places.cells).view(query.shape)
+        return output.index_select(0, places.cells).view(*query.shape[:2], -1)

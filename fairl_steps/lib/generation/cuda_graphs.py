@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from fairl_steps.lib.models.families import carries_state, has_experts, text_backbone
+
 
 def can_use_cuda_graphs(model: PreTrainedModel) -> bool:
-    """Whether a pass launches the same kernels whatever its tokens are, and all on one GPU."""
-    routed = hasattr(model.config, "output_router_logits") or getattr(model, "is_quantized", False)
-    return bool(model.device.type == "cuda" and not routed and len({w.device for w in model.parameters()}) == 1)
+    """Whether a pass launches the same kernels whatever its tokens are, all on one GPU, and can be repeated."""
+    varies = has_experts(model.config) or getattr(model, "is_quantized", False) or carries_state(model.config)
+    devices = {weight.device for weight in text_backbone(model).parameters()}
+    return not varies and len(devices) == 1 and devices.pop().type == "cuda"
 
 
 class CudaGraphRunner:

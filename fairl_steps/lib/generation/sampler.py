@@ -12,12 +12,16 @@ from transformers import PreTrainedModel
 
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.lib.generation.cache import Cache
-from fairl_steps.lib.generation.cuda_graphs import CudaGraphRunner, can_use_cuda_graphs
+from fairl_steps.lib.generation.cuda_graphs import CudaGraphRunner
 from fairl_steps.lib.generation.next_token import Request, pick
-from fairl_steps.lib.models.head import logit_transform
-from fairl_steps.lib.prefix.attention import Options, TreeAttention, capped
+from fairl_steps.lib.generation.states import States
+from fairl_steps.lib.models.families import carries_state, text_backbone
+from fairl_steps.lib.models.head import all_logits
+from fairl_steps.lib.prefix.attention import Options, TreeAttention
 from fairl_steps.lib.prefix.forward import run_backbone
+from fairl_steps.lib.prefix.shortcuts import shortcuts_of
 from fairl_steps.lib.prefix.tree import fold, pack_by_token_budget
+from fairl_steps.lib.prefix.tree_states import TreeStates
 
 
 class Sampler:
@@ -27,6 +31,8 @@ class Sampler:
         self.model, self.requests, self.settings, self.stops = model, requests, settings, stops
         slots = min(len(requests), max(1, settings.concurrency // replies))
         self.cache = Cache(slots, replies, max(len(request.prompt) for request in requests), settings.max_new_tokens)
+        self.backbone = text_backbone(model)
+        self.states = States(slots, replies) if carries_state(model.config) else None
         self.results: list[list[list[int]]] = [[[] for _ in range(replies)] for _ in requests]
         # For each slot, the index of its request.
         self.holder = [0] * slots
@@ -40,12 +46,13 @@ class Sampler:
         self.seen: Tensor | None = None
         self.graph_runner: CudaGraphRunner | None = None
         if settings.repetition_penalty != 1:
-            self.seen = torch.zeros(slots, replies, model.config.vocab_size, dtype=torch.bool, device=model.device)
+            vocabulary = self.backbone.config.vocab_size
+            self.seen = torch.zeros(slots, replies, vocabulary, dtype=torch.bool, device=self.backbone.device)
 
     @torch.no_grad()
     def run(self, budget: int) -> list[list[list[int]]]:
-        if can_use_cuda_graphs(self.model):
-            self.graph_runner = CudaGraphRunner(self._next_logits, self.model.device)
+        if shortcuts_of(self.model).cuda_graphs:
+            self.graph_runner = CudaGraphRunner(self._next_logits, self.backbone.device)
         # Longest first, so that the prompts in the slots are of similar length.
         waiting = deque(sorted(range(len(self.requests)), key=lambda index: -len(self.requests[index].prompt)))
         while waiting or self.live.any():
@@ -57,13 +64,12 @@ class Sampler:
                     self._start([starting[n] for n in batch])
             else:
                 self._step()
-        self.graph_runner = (
-            None  # It refers back to the sampler, which would keep the cache until a garbage collection.
-        )
+        # It refers back to the sampler, which would keep the cache until a garbage collection.
+        self.graph_runner = None
         return self.results
 
     def _start(self, starting: list[tuple[int, int]]) -> None:
-        backbone, slots = self.model.base_model, torch.tensor([slot for slot, _ in starting])
+        backbone, slots = self.backbone, torch.tensor([slot for slot, _ in starting])
         tree = fold([self.requests[index].prompt for _, index in starting])
         places = []
         for (slot, index), path in zip(starting, tree.paths, strict=True):
@@ -84,9 +90,13 @@ class Sampler:
             self.cache.store_prompts(layer, key, value, all_places)
             return over_tree(layer, query, key, value, options)
 
-        hidden = run_backbone(backbone, tree.tokens, tree.positions, attend)[[int(path[-1]) for path in tree.paths]]
+        mixing: dict[str, object] = {"attend": attend}
+        if self.states:
+            self.states.begin(slots)
+            mixing["recur"] = TreeStates(tree, keep=self.states.store_prompts)
+        hidden = run_backbone(backbone, tree.tokens, tree.positions, **mixing).last_hidden_state[0]
         replies = self.live.shape[1]
-        logits = self._logits(hidden).repeat_interleave(replies, 0)
+        logits = self._logits(hidden[[int(path[-1]) for path in tree.paths]]).repeat_interleave(replies, 0)
         self._emit(logits, slots.repeat_interleave(replies), torch.arange(replies).repeat(len(slots)))
 
     def _step(self) -> None:
@@ -95,7 +105,7 @@ class Sampler:
         extents = [int(slot.max()) + 1, int(self.prompt_lengths[slot].max()), int(self.made[slot].max())]
         if self.graph_runner is None:
             inputs = self._inputs(slot, reply, *extents)
-            logits = self._next_logits(*(values.to(self.model.device) for values in inputs))
+            logits = self._next_logits(*(values.to(self.backbone.device) for values in inputs))
         else:
             # A graph has fixed shapes, so finished replies run along and the sizes are rounded up to a few.
             least, most = (max(1, 32 // replies), 256, 256), (slots, self.cache.prompt_size, self.cache.reply_size)
@@ -116,19 +126,23 @@ class Sampler:
 
     def _next_logits(self, rows: Tensor, to_prompt: Tensor, to_reply: Tensor) -> Tensor:
         self.cache.begin_step(rows[:3], to_prompt, to_reply)
-        return self._logits(run_backbone(self.model.base_model, rows[3], rows[4], self.cache))
+        mixing: dict[str, object] = {"attend": self.cache}
+        if self.states:
+            self.states.begin(rows[0], rows[1])
+            mixing["recur"] = self.states
+        return self._logits(run_backbone(self.backbone, rows[3], rows[4], **mixing).last_hidden_state[0])
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        scale, softcap = logit_transform(self.model.config)
-        logits = self.model.get_output_embeddings()(hidden).to(self.model.device)
-        return capped(logits if scale == 1 else logits * scale, softcap)
+        return all_logits(self.model, hidden).to(self.backbone.device)
 
-    def _emit(self, logits: Tensor, slot: Tensor, reply: Tensor) -> None:
+    def choose(self, logits: Tensor, slot: Tensor, reply: Tensor) -> Tensor:
+        """The next token of each reply that `slot` and `reply` name. `logits` is [replies, vocabulary]."""
         made, device = self.made[slot], logits.device
         seen = None if self.seen is None else self.seen[slot, reply]
-        tokens = pick(
-            logits, self.settings, self.stops, made.to(device), seen, self.draws[slot, reply, made].to(device)
-        )
+        return pick(logits, self.settings, self.stops, made.to(device), seen, self.draws[slot, reply, made].to(device))
+
+    def _emit(self, logits: Tensor, slot: Tensor, reply: Tensor) -> None:
+        made, tokens = self.made[slot], self.choose(logits, slot, reply)
         if self.seen is not None:
             self.seen[slot, reply, tokens] = True
         self.last[slot, reply] = tokens = tokens.cpu()

@@ -1,5 +1,6 @@
-"""LoRA adapters: new ones, chains of trained ones, and merging."""
+"""Chains of trained LoRA adapters: loading them, and merging them."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,24 +11,18 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel
 from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fairl_steps.core.progress import warn
-from fairl_steps.core.settings.training import Lora
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.core.store.artifacts import Manifest, Store
+from fairl_steps.lib.models.families import is_wrapper, name_of, text_backbone
 from fairl_steps.lib.models.loading import grow_vocabulary, load_weights, plain_folder, snapshot_folder
+from fairl_steps.lib.models.lora_targets import embedding_names, excluding_towers
 
 MOSTLY_KEPT = 0.9
-
-
-def embedding_names(model: PreTrainedModel) -> list[str]:
-    """The names of the input embeddings and, in a language model, of the output head."""
-    layers = (model.get_input_embeddings(), model.get_output_embeddings())
-    return [
-        name.rpartition(".")[2] for name, module in model.named_modules() if any(module is layer for layer in layers)
-    ]
 
 
 def untie_if_trained(model: PreTrainedModel, config: LoraConfig) -> None:
@@ -38,23 +33,8 @@ def untie_if_trained(model: PreTrainedModel, config: LoraConfig) -> None:
     if any(name.rpartition(".")[2] in embedding_names(model) for name in touched):
         if not hasattr(head.weight, "ds_id"):  # ZeRO-3's shards cannot be copied, and PEFT trains copies anyway.
             head.weight = nn.Parameter(head.weight.detach().clone())
-        model.config.tie_word_embeddings = False
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         model.all_tied_weights_keys = {}
-
-
-def lora_config(lora: Lora, model: PreTrainedModel, task: str | None, train_embeddings: bool = False) -> LoraConfig:
-    whole = list(dict.fromkeys(lora.modules_to_save + (embedding_names(model) if train_embeddings else [])))
-    return LoraConfig(
-        r=lora.r,
-        lora_alpha=lora.alpha or 2 * lora.r,
-        lora_dropout=lora.dropout,
-        target_modules="all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules,
-        exclude_modules=lora.exclude_modules or None,
-        modules_to_save=whole or None,
-        use_rslora=lora.rslora,
-        fan_in_fan_out=model.config.model_type == "gpt2",
-        task_type=task,
-    )
 
 
 @dataclass
@@ -87,15 +67,29 @@ def lineage(model: ModelRef, store: Path) -> Lineage:
     return Lineage(stages, stages[full[-1]][0] / "model", stages[full[-1] + 1 :])
 
 
+def _fit_to_wrapper(config: LoraConfig, model: PreTrainedModel, folder: Path) -> dict[str, str] | None:
+    """The first release trained some wrappers as their language model alone. Returns how to rename such an adapter."""
+    inside = name_of(text_backbone(model), model)
+    with safe_open(folder / "adapter" / "adapter_model.safetensors", "pt") as file:
+        if any(f".{inside}." in name for name in file.keys()):  # noqa: SIM118
+            return None
+    config.target_modules = {re.sub(r"^model\.", f"{inside}.", name) for name in config.target_modules}
+    config.exclude_modules = excluding_towers(model, sorted(config.exclude_modules or []))
+    return {r"^model\.": f"{inside}."}
+
+
 def _attach(model: PreTrainedModel, folder: Path, manifest: Manifest) -> PeftModel:
     config = LoraConfig.from_pretrained(folder / "adapter")
     if config.task_type == "CAUSAL_LM" and model.get_output_embeddings() is None:
         config.task_type = None  # A language model's adapter, under a reward model: its head does not apply.
     grow_vocabulary(model, manifest["vocabulary"])
     untie_if_trained(model, config)
+    renamed = _fit_to_wrapper(config, model, folder) if is_wrapper(model.config) else None
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
-        return PeftModel.from_pretrained(model, folder / "adapter", config=config, torch_device="cpu")
+        return PeftModel.from_pretrained(
+            model, folder / "adapter", config=config, torch_device="cpu", key_mapping=renamed
+        )
 
 
 def _unloaded(model: PreTrainedModel) -> PreTrainedModel:
@@ -157,6 +151,7 @@ def load_trained(
 ) -> PreTrainedModel:
     """A model as it was trained: merged where that loses nothing or `merged` demands it, else with frozen adapters."""
     chain = lineage(model, store)
+    options.setdefault("as_published", not chain.stages)
     if chain.adapters and not model.merged:
         quantize = quantize or chain.quantize
     # Dequantised weights lie between the 16-bit values, so rounding does not pull a merge back onto them.

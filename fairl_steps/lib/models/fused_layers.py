@@ -7,19 +7,11 @@ import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.activations import SiLUActivation
 
+from fairl_steps.lib.models.families import family_of
 from fairl_steps.lib.models.fused_ops import LARGE, AdaptedProjection, FrozenProjection, Gated, project
-
-# Norms that are `weight * x / rms(x)` and nothing else. Gemma's, for one, adds 1 to its weight.
-PLAIN_NORMS = {
-    f"{name}RMSNorm"
-    for name in ("Granite", "Llama", "Mistral", "Mixtral", "Olmo2", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3")
-}
-# Blocks that are `down_proj(act_fn(gate_proj(x)) * up_proj(x))` and nothing else.
-GATED_BLOCKS = {
-    f"{name}MLP" for name in ("Cohere", "Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3", "SmolLM3")
-}
 
 
 def _stands_alone(layer: nn.Module) -> bool:
@@ -73,15 +65,23 @@ def _adapted(layer: lora.Linear, states: Tensor) -> Tensor:
     return result.add(up(down(dropout(states.to(dtype)))), alpha=scale).to(result.dtype)
 
 
-def install_fused_layers(model: nn.Module) -> None:
+def install_fused_layers(model: PreTrainedModel) -> None:
+    family = family_of(model.config)
     for module in model.modules():
         if "forward" in vars(module):  # Wrapped already, as when layers are spread over GPUs.
             continue
         if type(module) is nn.Linear and module.weight.numel() >= LARGE and not torch.cuda.is_available():
             module.forward = MethodType(_linear, module)  # type: ignore[method-assign]
-        elif type(module).__name__ in PLAIN_NORMS:
+        elif type(module).__name__ == family.plain_norm:
             module.forward = MethodType(_norm, module)
-        elif type(module).__name__ in GATED_BLOCKS and isinstance(module.act_fn, nn.SiLU | SiLUActivation):
+        elif type(module).__name__ == family.gated_block and isinstance(module.act_fn, nn.SiLU | SiLUActivation):
             module.forward = MethodType(_gated, module)
         elif type(module) is lora.Linear and not module.lora_variant:
             module.forward = MethodType(_adapted, module)
+
+
+def remove_fused_layers(model: nn.Module) -> None:
+    for module in model.modules():
+        own = vars(module).get("forward")
+        if isinstance(own, MethodType) and own.__func__ in (_linear, _norm, _gated, _adapted):
+            del module.forward

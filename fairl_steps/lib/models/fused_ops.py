@@ -18,6 +18,10 @@ def project(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(states, weight, bias)
 
 
+def capped(scores: Tensor, softcap: float | None) -> Tensor:
+    return scores if softcap is None else torch.tanh(scores / softcap) * softcap
+
+
 class FrozenProjection(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, states: Tensor, weight: Tensor) -> Tensor:

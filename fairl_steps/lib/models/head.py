@@ -6,20 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
-from fairl_steps.lib.models.fused_ops import project
+from fairl_steps.lib.models.families import logit_transform
+from fairl_steps.lib.models.fused_ops import capped, project
 
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 LOGITS_AT_ONCE = 2**23
 
 
-def logit_transform(config: PreTrainedConfig) -> tuple[float, float | None]:
-    """The scale and the soft cap that an architecture applies to its logits."""
-    scale = getattr(config, "logit_scale", None) or 1 / getattr(config, "logits_scaling", 1)
-    return scale, getattr(config, "final_logit_softcapping", None)
+def all_logits(model: PreTrainedModel, states: Tensor) -> Tensor:
+    """[tokens, hidden size] to [tokens, vocabulary]."""
+    scale, softcap = logit_transform(model.config)
+    logits = model.get_output_embeddings()(states).to(states.device)
+    return capped(logits if scale == 1 else logits * scale, softcap)
 
 
 @dataclass

@@ -9,8 +9,6 @@ import torch
 import transformers
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -22,7 +20,9 @@ from fairl_steps.core.progress import warn
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.core.store.artifacts import MANIFEST
 from fairl_steps.lib.data.chat import Chat
-from fairl_steps.lib.models import hardware
+from fairl_steps.lib.models import hardware, quantization
+from fairl_steps.lib.models.classes import has_score_head, model_class, without_weights
+from fairl_steps.lib.models.families import is_wrapper, tower_names
 
 
 def _unloadable(model: ModelRef, error: Exception) -> UserError:
@@ -86,18 +86,6 @@ def plain_folder(model: ModelRef, store: Path) -> Path:
     return snapshot_folder(store / model.stage, model.snapshot) / "model" if model.stage else model.root.folder
 
 
-def _quantization(kind: str, dtype: torch.dtype) -> transformers.BitsAndBytesConfig:
-    if kind == "int8":
-        return transformers.BitsAndBytesConfig(load_in_8bit=True)
-    return transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-    )
-
-
-def has_score_head(config: PreTrainedConfig) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
-
-
 def load_weights(
     model: ModelRef,
     folder: Path,
@@ -106,28 +94,34 @@ def load_weights(
     scorer: bool = False,
     quantize: str | None = None,
     attention: str | None = None,
+    as_published: bool = False,
     **options: object,
 ) -> PreTrainedModel:
-    """A language model, or with `scorer` one that gives a single score, from a head that starts at 0 if it is new."""
+    """A language model, or with `scorer` one that gives a single score, from a head that starts at 0 if it is new.
+
+    Weights that were published in FP8 or MXFP4 are unpacked, unless they are wanted `as_published`.
+    """
     for name, planned in model.root.stamps.items():
         if not (file := model.root.folder / name).exists() or stamp(file) != planned:
             raise UserError(f"{file} has changed since the run began. Run again to use the model as it is now.")
-    if quantize:
-        options = {
-            "quantization_config": _quantization(quantize, dtype),
-            "device_map": {"": hardware.device()},
-        } | options
-    new_head = scorer and not has_score_head(
-        AutoConfig.from_pretrained(folder, trust_remote_code=model.root.trust_remote_code)
-    )
+    own_code = model.root.trust_remote_code
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
+    new_head = scorer and not has_score_head(config)
+    if quantize and not quantization.published_format(config):
+        wrapper = without_weights(config, scorer, own_code) if is_wrapper(config) else None
+        options["quantization_config"] = quantization.packing(quantize, dtype, wrapper)
+    elif not as_published and (unpacking := quantization.unpacking(config)):
+        options["quantization_config"] = unpacking
+    if quantize or quantization.published_format(config) in quantization.BITSANDBYTES:
+        options.setdefault("device_map", {"": hardware.device()})
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # Its report of missing weights is replaced by the check below.
     try:
-        loaded, report = (AutoModelForSequenceClassification if scorer else AutoModelForCausalLM).from_pretrained(
+        loaded, report = model_class(config, scorer).from_pretrained(
             folder,
             dtype=dtype,
             attn_implementation=attention,
-            trust_remote_code=model.root.trust_remote_code,
+            trust_remote_code=own_code,
             # On a GPU, Transformers would download kernels from the Hub and run them. Compute nodes may be offline.
             use_kernels=False,
             output_loading_info=True,
@@ -142,10 +136,9 @@ def load_weights(
         raise UserError(
             f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would be random."
         )
-    for layer in loaded.modules():
-        # On such CPUs bitsandbytes would repack a weight at its first validation, after which it has no gradient.
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = False
+    quantization.keep_gradients_on_cpus(loaded)
+    for tower in tower_names(loaded):
+        loaded.get_submodule(tower).requires_grad_(False)
     if new_head:
         with gathered(loaded.score.parameters(), modify=True), torch.no_grad():
             loaded.score.weight.zero_()

@@ -1,25 +1,54 @@
 """What a model needs before it is saved, and the check of what was saved."""
 
+import copy
+import shutil
 from pathlib import Path
 
 from safetensors import safe_open
 from transformers import GenerationConfig, PreTrainedModel
 
 from fairl_steps.core.errors import Failure
+from fairl_steps.core.progress import warn
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.lib.data.chat import Chat
 
+# What a wrapper's processor reads, besides the tokenizer's files.
+PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
 
-def prepare_to_save(model: PreTrainedModel, source: ModelRef, chat: Chat) -> None:
+
+def _consistent(published: GenerationConfig) -> GenerationConfig:
+    """Without the settings that contradict the others, such as `top_p` with no sampling. Transformers saves no such."""
+    values = published.to_diff_dict()
+    kept, dropped = GenerationConfig(), []
+    for name in sorted(values, key=lambda name: name not in ("do_sample", "num_beams")):
+        trial = copy.copy(kept)
+        setattr(trial, name, getattr(published, name))
+        try:
+            trial.validate(strict=True)
+            kept = trial
+        except ValueError:
+            dropped.append(name)
+    if dropped:
+        warn(f"the saved generation_config.json lacks {', '.join(dropped)}, which its other settings rule out.")
+    return kept
+
+
+def save_tokenizer(source: ModelRef, chat: Chat, folder: Path) -> None:
+    """With the files of a wrapper's processor."""
+    chat.tokenizer.save_pretrained(folder)
+    for file in (file for pattern in PROCESSOR_FILES for file in source.root.folder.glob(pattern)):
+        # A processor prefers this file to the tokenizer's template, which is the one that was trained with.
+        if file.name != "chat_template.json" or not source.root.template:
+            shutil.copyfile(file, folder / file.name)
+
+
+def prepare_to_save(model: PreTrainedModel, chat: Chat) -> None:
     """Make plain Transformers pad and stop as fairl does."""
     model.config.get_text_config().pad_token_id = chat.tokenizer.pad_token_id
     if not model.can_generate():
         return
     model.config.get_text_config().use_cache = True
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:  # Some published settings contradict each other, and Transformers refuses to save those.
-        model.generation_config = GenerationConfig(bos_token_id=chat.tokenizer.bos_token_id)
+    model.generation_config = _consistent(model.generation_config)
     model.generation_config.eos_token_id = chat.stops
     model.generation_config.pad_token_id = chat.tokenizer.pad_token_id
     model.generation_config._from_model_config = False

@@ -12,10 +12,12 @@ from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from fairl_steps.lib.models.fused_ops import capped
 from fairl_steps.lib.prefix.tree import Tree
 
 # Transformers builds no mask for an implementation that it has no mask function for.
 NAME = "fairl_delegated"
+LARGEST_FLASH_HEAD = 256
 
 
 @dataclass
@@ -26,11 +28,13 @@ class Options:
     dropout: float
     window: int | None
     softcap: float | None
+    # [heads]: for each, the logit of a key that every query sees and that has no value.
+    sinks: Tensor | None = None
 
 
 class Attend(Protocol):
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        """All four tensors are [tokens, heads, head size]."""
+        """All four tensors are [tokens, heads, head size]. Under latent attention, values have a size of their own."""
 
 
 def delegated(
@@ -41,7 +45,7 @@ def delegated(
     It takes [1, heads, tokens, head size], and gives [1, tokens, heads, head size].
     """
     scale = given.get("scaling") or query.shape[-1] ** -0.5
-    options = Options(scale, given.get("dropout", 0.0), given.get("sliding_window"), given.get("softcap"))
+    options = Options(scale, given.get("dropout", 0.0), *map(given.get, ("sliding_window", "softcap", "s_aux")))
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
     return attend(layer, query, key, value, options)[None], None
 
@@ -71,15 +75,26 @@ class TreeAttention:
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         if self.ancestors is not None:
             key, value = (states.index_select(0, self.ancestors.to(key.device)) for states in (key, value))
-        if "flash" in self.kernel:
-            return self._flash(layer, query, key, value, options)
+        size, value_size = query.shape[-1], value.shape[-1]
+        if value_size < size:  # The fused kernels want one size.
+            value = F.pad(value, (0, size - value_size))
+        return self._attend(layer, query, key, value, options)[..., :value_size]
+
+    def _attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         size = query.shape[-1]
-        fits = query.dtype != torch.float32 and size % 8 == 0 and size <= 128 and options.softcap is None
-        if self.has_varlen and fits and not torch.are_deterministic_algorithms_enabled():
+        if "flash" in self.kernel and size <= LARGEST_FLASH_HEAD:
+            return self._flash(layer, query, key, value, options)
+        plain = options.softcap is None and options.sinks is None
+        # Most GPUs have no backward pass with dropout for heads above 192.
+        fits = (
+            query.dtype != torch.float32 and size % 8 == 0 and size <= (192 if options.dropout else LARGEST_FLASH_HEAD)
+        )
+        if self.has_varlen and plain and fits and not torch.are_deterministic_algorithms_enabled():
             return self._varlen(query, key, value, options)
         branches = zip(query.split(self.queries), key.split(self.keys), value.split(self.keys), strict=True)
         heads_first = ([states.transpose(0, 1)[None] for states in branch] for branch in branches)
-        return torch.cat([self._branch(q, k, v, options)[0].transpose(0, 1) for q, k, v in heads_first])
+        branch = self._branch if options.sinks is None else self._branch_with_sinks
+        return torch.cat([branch(q, k, v, options)[0].transpose(0, 1) for q, k, v in heads_first])
 
     def _varlen(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """As `_flash`, with the kernel behind `torch.nn.attention.varlen`, whose wrapper has no dropout."""
@@ -102,6 +117,7 @@ class TreeAttention:
                 scaling=options.scale,
                 sliding_window=options.window,
                 softcap=options.softcap,
+                s_aux=options.sinks,
                 cu_seq_lens_q=self.bounds[0].to(query.device),
                 cu_seq_lens_k=self.bounds[1].to(query.device),
                 max_length_q=max(self.queries),
@@ -111,36 +127,49 @@ class TreeAttention:
             layer.config._attn_implementation_internal = NAME
         return output[0]
 
+    def _branch_with_sinks(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        """The fused kernels know no sinks. So the sink becomes a first key, which meets each query in a new channel."""
+        assert options.sinks is not None
+        size = query.shape[-1]
+        # Eight channels are added, since the kernels want a multiple of eight.
+        logits = F.pad((options.sinks / options.scale).to(query)[None, :, None, None], (0, 7))
+        query = torch.cat([query, logits.expand(-1, -1, query.shape[2], -1)], 3)
+        key, value = (F.pad(states, (0, 8, 1, 0)) for states in (key, value))
+        key[:, :, 0, size] = 1
+        return self._branch(query, key, value, options)[..., :size]
+
     def _branch(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """`query` is [1, heads, added tokens, size]; `key` and `value` are [1, key heads, the path's tokens, size]."""
         added, total, groups = query.shape[2], key.shape[2], query.shape[1] // key.shape[1]
         window = options.window if options.window and options.window < total else None
         common: dict[str, Any] = {"dropout_p": options.dropout, "scale": options.scale}
-        eager = self.kernel == "eager" or options.softcap is not None
+        has_sink = options.sinks is not None
+        # Transformers runs a model with sinks as "eager" for want of another way.
+        eager = (self.kernel == "eager" and not has_sink) or options.softcap is not None
+        if eager or (query.is_cuda and (window or 2 * added < total or query.shape[-1] > LARGEST_FLASH_HEAD)):
+            # On a GPU, only flash attention takes fewer key heads than query heads.
+            key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
         if not eager and window is None and 2 * added >= total:
             # With a short shared part, a few wasted queries cost less than a mask.
             padded = F.pad(query, (0, 0, total - added, 0)) if total > added else query
             output = F.scaled_dot_product_attention(padded, key, value, is_causal=True, enable_gqa=groups > 1, **common)
             return output[:, :, total - added :]
-        if eager or query.is_cuda:
-            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         if eager:
-            scores = capped(query @ key.mT * options.scale, options.softcap) + self._mask(added, total, window, query)
+            scores = capped(query @ key.mT * options.scale, options.softcap) + self._mask(
+                added, total, window, has_sink, query
+            )
             return F.dropout(scores.softmax(-1, torch.float32).to(value.dtype), options.dropout) @ value
         fused = query.is_cuda and window is None
-        mask = causal_lower_right(added, total) if fused else self._mask(added, total, window, query)
-        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=not query.is_cuda, **common)
+        mask = causal_lower_right(added, total) if fused else self._mask(added, total, window, has_sink, query)
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=groups > 1, **common)
 
-    def _mask(self, added: int, total: int, window: int | None, like: Tensor) -> Tensor:
+    def _mask(self, added: int, total: int, window: int | None, has_sink: bool, like: Tensor) -> Tensor:
         """For one branch, and shared by all layers."""
-        name = (added, total, window, like.device, like.dtype)
+        name = (added, total, window, has_sink, like.device, like.dtype)
         if name not in self.masks:
             keys = torch.arange(total, device=like.device)
             distance = keys[total - added :, None] - keys
             hidden = (distance < 0) | (distance >= (window or total))
+            hidden[:, 0] &= not has_sink
             self.masks[name] = like.new_zeros(added, total).masked_fill(hidden, -torch.inf)
         return self.masks[name]
-
-
-def capped(scores: Tensor, softcap: float | None) -> Tensor:
-    return scores if softcap is None else torch.tanh(scores / softcap) * softcap

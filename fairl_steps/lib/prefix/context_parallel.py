@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,8 @@ def run_split(
         return Exchange.apply(states.unflatten(1, (ranks, -1)).transpose(0, 1), group).flatten(0, 1)[:total]
 
     def across_ranks(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        if options.sinks is not None:
+            options = replace(options, sinks=options.sinks.chunk(ranks)[dist.get_rank(group)])
         output = attend(layer, by_heads(query), by_heads(key), by_heads(value), options)
         output = torch.nn.functional.pad(output, (0, 0, 0, 0, 0, padding))
         return Exchange.apply(output.unflatten(0, (ranks, -1)), group).transpose(0, 1).flatten(1, 2)

@@ -2,92 +2,88 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from transformers.utils import ModelOutput
 from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head
 
-from fairl_steps.core.progress import say
-from fairl_steps.lib.models.fused_layers import install_fused_layers
+from fairl_steps.lib.models.families import carries_state, text_backbone
 from fairl_steps.lib.models.head import score_tokens
-from fairl_steps.lib.prefix import attention
+from fairl_steps.lib.prefix.attention import Attend, TreeAttention
 from fairl_steps.lib.prefix.context_parallel import run_split
-from fairl_steps.lib.prefix.tree import fold
+from fairl_steps.lib.prefix.shortcuts import is_shared, shortcuts_of
+from fairl_steps.lib.prefix.tree import Tree, fold
+from fairl_steps.lib.prefix.tree_states import TreeStates, triton_arguments
 
 Forward = Callable[..., ModelOutput]
 
-# Architectures whose tokens meet only in causal attention. The tests compare each with the stock path.
-SHAREABLE = {
-    "cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2",
-    "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
-}  # fmt: skip
 
-
-def why_cannot_share_prefixes(config: PreTrainedConfig, wanted: bool, router_loss: bool = False) -> str | None:
-    """Why a model has to take the stock path, or None if it need not."""
-    if not wanted:
-        return "`share_prefixes` is false"
-    if config.model_type not in SHAREABLE:
-        return f"the architecture {config.model_type} is not known to mix tokens in causal attention alone"
-    if getattr(config, "use_bidirectional_attention", False):
-        return "its attention is not causal"
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("dynamic", "longrope"):
-        return "its position encoding depends on the batch's length"
-    return "its router loss weighs every token of every row" if router_loss else None
-
-
-def share_prefixes(model: PreTrainedModel, reason_not_to: str | None) -> None:
-    """Make a Transformers model take the shared path, or say why it cannot."""
-    if reason_not_to:
-        say(f"using the stock forward pass, without shared prefixes: {reason_not_to}")
-    elif not is_shared(model):
-        model.base_model.attention_kernel = model.config._attn_implementation
-        model.config._attn_implementation_internal = attention.NAME
-        install_fused_layers(model)
-
-
-def is_shared(model: PreTrainedModel) -> bool:
-    return bool(model.config._attn_implementation == attention.NAME)
+class Hidden(NamedTuple):
+    # [states, hidden size]
+    states: Tensor
+    # For each wanted token, in row order, the index of its state.
+    nodes: Tensor
+    router_loss: Tensor | None = None
 
 
 def run_backbone(
-    backbone: PreTrainedModel, tokens: Tensor | np.ndarray, positions: Tensor | np.ndarray, attend: attention.Attend
-) -> Tensor:
-    """The last hidden state of each token, for tokens that stand in one row: [tokens, hidden size]."""
+    backbone: PreTrainedModel, tokens: Tensor | np.ndarray, positions: Tensor | np.ndarray, **mixing: object
+) -> ModelOutput:
+    """Runs tokens that stand in one row. `mixing` says how they meet: `attend` and, for recurrent layers, `recur`."""
     tokens, positions = (torch.as_tensor(values, device=backbone.device)[None] for values in (tokens, positions))
-    return backbone(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend).last_hidden_state[0]
+    return backbone(input_ids=tokens, position_ids=positions, use_cache=False, **mixing)
+
+
+def tree_mixing(backbone: PreTrainedModel, tree: Tree) -> dict[str, Any]:
+    """The arguments with which each node meets its ancestors alone."""
+    mixing: dict[str, Any] = {"attend": TreeAttention(tree, backbone.attention_kernel, backbone.device)}
+    if shortcuts_of(backbone).state_kernels:
+        return mixing | triton_arguments(tree, backbone.device)
+    return mixing | {"recur": TreeStates(tree)} if carries_state(backbone.config) else mixing
+
+
+def _router_loss(backbone: PreTrainedModel, tree: Tree, logits: tuple[Tensor, ...]) -> Tensor:
+    """The load-balancing loss. A node counts once for each row that holds it, as on the stock path."""
+    if not logits:
+        return torch.zeros((), device=backbone.device)
+    rows = torch.from_numpy(np.bincount(np.concatenate(tree.paths)))
+    return load_balancing_loss_func(logits, logits[0].shape[-1], backbone.config.num_experts_per_tok, rows)
 
 
 def hidden_at(
-    backbone: PreTrainedModel, input_ids: Tensor, attention_mask: Tensor, wanted: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Hidden states, [states, hidden size], and for each true entry of `wanted`, in row order, the index of its state.
-
-    The three arguments are [rows, tokens].
-    """
+    backbone: PreTrainedModel, input_ids: Tensor, attention_mask: Tensor, wanted: Tensor, router_loss: bool = False
+) -> Hidden:
+    """The hidden states at the true entries of `wanted`. The three tensors are [rows, tokens]."""
     if not is_shared(backbone):
         positions = (attention_mask.cumsum(1) - 1).clamp(min=0)
         states = backbone(input_ids=input_ids, attention_mask=attention_mask, position_ids=positions, use_cache=False)
         hidden = states.last_hidden_state[wanted]
-        return hidden, torch.arange(len(hidden), device=hidden.device)
+        return Hidden(hidden, torch.arange(len(hidden), device=hidden.device))
     ids, real, asked = torch.stack([input_ids, attention_mask, wanted]).cpu().numpy()
     picks = [np.flatnonzero(row[present > 0]) for row, present in zip(asked, real, strict=True)]
-    # Nothing after a row's last wanted token can matter.
-    ends = [int(pick[-1]) + 1 if len(pick) else 1 for pick in picks]
+    # Nothing after a row's last wanted token can matter, except to the router loss.
+    ends = [None if router_loss else int(pick[-1]) + 1 if len(pick) else 1 for pick in picks]
     tree = fold([row[present > 0][:end].tolist() for row, present, end in zip(ids, real, ends, strict=True)])
-    attend = attention.TreeAttention(tree, backbone.attention_kernel, backbone.device)
-    run = functools.partial(run_backbone, backbone)
-    if group := getattr(backbone, "context_group", None):
-        run = functools.partial(run_split, run, group=group)
-    hidden = run(tree.tokens, tree.positions, attend)
-    nodes = np.concatenate([path[pick] for path, pick in zip(tree.paths, picks, strict=True)])
-    return hidden, torch.from_numpy(nodes).to(hidden.device)
+    nodes = torch.from_numpy(np.concatenate([path[pick] for path, pick in zip(tree.paths, picks, strict=True)]))
+    mixing, loss = tree_mixing(backbone, tree), None
+    if group := vars(backbone).get("context_group"):
+
+        def run(tokens: np.ndarray, positions: np.ndarray, attend: Attend) -> Tensor:
+            return run_backbone(backbone, tokens, positions, attend=attend).last_hidden_state[0]
+
+        hidden = run_split(run, tree.tokens, tree.positions, mixing["attend"], group)
+    elif router_loss:
+        output = run_backbone(backbone, tree.tokens, tree.positions, output_router_logits=True, **mixing)
+        hidden, loss = output.last_hidden_state[0], _router_loss(backbone, tree, output.router_logits)
+    else:
+        hidden = run_backbone(backbone, tree.tokens, tree.positions, **mixing).last_hidden_state[0]
+    return Hidden(hidden, nodes.to(hidden.device), loss)
 
 
 def _shared_log_probs(
@@ -97,12 +93,14 @@ def _shared_log_probs(
     labels: Tensor,
     temperature: float,
     outputs: tuple[str, ...],
+    router_loss: bool,
 ) -> FusedCausalLMOutput:
     targets = labels[:, 1:]
     scored = targets != -100
-    hidden, nodes = hidden_at(model.base_model, input_ids, attention_mask, torch.nn.functional.pad(scored, (0, 1)))
+    wanted = torch.nn.functional.pad(scored, (0, 1))
+    hidden, nodes, aux_loss = hidden_at(text_backbone(model), input_ids, attention_mask, wanted, router_loss)
     # Rows that predict the same token from the same node go through the head once.
-    size = model.config.vocab_size
+    size = model.config.get_text_config().vocab_size
     pairs, inverse = (nodes * size + targets[scored].to(nodes.device)).unique(return_inverse=True)
     values = score_tokens(model, hidden.index_select(0, pairs // size), pairs % size, temperature, outputs)
     padded_values = {
@@ -111,7 +109,7 @@ def _shared_log_probs(
         )
         for name, value in values.items()
     }
-    return FusedCausalLMOutput(label_mask=scored, **padded_values)
+    return FusedCausalLMOutput(label_mask=scored, aux_loss=aux_loss, **padded_values)
 
 
 def replace_forward(model: PreTrainedModel, replacement: Callable[..., object]) -> None:
@@ -145,7 +143,8 @@ def patch_forward_for_log_probs(
         # The head's Triton kernels run on the current GPU, and with layers spread out the head is on another.
         with torch.cuda.device_of(model.get_output_embeddings().weight):
             if is_shared(model):
-                return _shared_log_probs(model, given["input_ids"], mask, given["labels"], temperature, outputs)
+                rows = given["input_ids"], mask, given["labels"]
+                return _shared_log_probs(model, *rows, temperature, outputs, given.get("output_router_logits", False))
             if not mask[:, 0].all():
                 given["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
             return stock_at(temperature)(**given)
@@ -156,10 +155,10 @@ def patch_forward_for_log_probs(
 def patch_forward_for_scores(model: PreTrainedModel) -> None:
     """Answer a reward model's calls from the tree, where Transformers reads it: at the last token that is no pad."""
 
-    def forward(stock: Forward, input_ids: Tensor, attention_mask: Tensor, **_: object) -> ModelOutput:
+    def forward(stock: Forward, input_ids: Tensor, attention_mask: Tensor, **others: object) -> ModelOutput:
         columns = torch.arange(input_ids.shape[1], device=input_ids.device)
-        last = (columns * attention_mask * (input_ids != model.config.pad_token_id)).argmax(1)
-        hidden, nodes = hidden_at(model.base_model, input_ids, attention_mask, columns == last[:, None])
+        last = (columns * attention_mask * (input_ids != model.config.get_text_config().pad_token_id)).argmax(1)
+        hidden, nodes, _ = hidden_at(text_backbone(model), input_ids, attention_mask, columns == last[:, None])
         return SequenceClassifierOutput(logits=model.score(hidden.index_select(0, nodes)).float())
 
     if is_shared(model):

@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 from fairl_steps.core.errors import UserError
 from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.prefix.batches import batch_of
-from fairl_steps.lib.prefix.forward import is_shared
+from fairl_steps.lib.prefix.shortcuts import is_shared
 from fairl_steps.lib.prefix.tree import pack_by_token_budget
 
 

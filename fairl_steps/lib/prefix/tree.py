@@ -27,6 +27,29 @@ class Tree:
     # For each branch, in node order: how many nodes it adds, and the whole path that ends with them.
     branches: list[tuple[int, np.ndarray]]
 
+    def segments(self) -> list["Segment"]:
+        """The branches, cut wherever another leaves them or a sequence ends. Parents come before their children."""
+        forks = {int(path[-added - 1]) for added, path in self.branches if added < len(path)}
+        last_nodes = sorted(forks | {int(path[-1]) for path in self.paths})
+        segments: list[Segment] = []
+        ending_at = {node: number for number, node in enumerate(last_nodes)}
+        for added, path in self.branches:
+            done = len(path) - added
+            for end in (done + 1 + np.flatnonzero(np.isin(path[done:], last_nodes))).tolist():
+                segments.append(Segment(path[done:end], path[:done], ending_at[path[done - 1]] if done else None))
+                done = end
+        return segments
+
+
+@dataclass
+class Segment:
+    """Nodes that follow one another, with no fork between them."""
+
+    nodes: np.ndarray
+    ancestors: np.ndarray
+    # The number of the segment that it continues.
+    parent: int | None
+
 
 def fold(sequences: list[list[int]]) -> Tree:
     tokens: list[int] = []

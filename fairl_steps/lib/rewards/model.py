@@ -16,13 +16,10 @@ from fairl_steps.lib.models.adapters import load_trained
 from fairl_steps.lib.models.loading import context_length, load_chat
 from fairl_steps.lib.models.offload import on_device
 from fairl_steps.lib.prefix.batches import batch_of
-from fairl_steps.lib.prefix.forward import (
-    is_shared,
-    patch_forward_for_scores,
-    share_prefixes,
-    why_cannot_share_prefixes,
-)
+from fairl_steps.lib.prefix.forward import patch_forward_for_scores
+from fairl_steps.lib.prefix.shortcuts import is_shared
 from fairl_steps.lib.prefix.tree import pack_by_token_budget
+from fairl_steps.lib.probe.choice import take_shortcuts
 from fairl_steps.lib.rewards.base import Completion, checked
 
 
@@ -33,11 +30,11 @@ class ModelScorer:
         dtype = hardware.weight_dtype(source.root.dtype, hardware.precision())
         self.model = load_trained(source, store, dtype, scorer=True).eval()
         self.model.config.get_text_config().pad_token_id = self.chat.tokenizer.pad_token_id
-        share_prefixes(self.model, why_cannot_share_prefixes(self.model.config, share))
-        patch_forward_for_scores(self.model)
         self.limit = min(context_length(self.model.config) or 10**9, self.chat.tokenizer.model_max_length)
         if not offload:
             self.model.to(hardware.device())
+        take_shortcuts(self.model, share)
+        patch_forward_for_scores(self.model)
 
     def _tokens(self, completion: Completion) -> list[int]:
         tokenizer = self.chat.tokenizer

@@ -1,0 +1,108 @@
+"""What sets model families apart. Most of it is read from a model itself; the rest stands in `FAMILIES`.
+
+A *wrapper* is a model such as Qwen3.5 or Gemma 4 that holds a language model beside *towers* for images or sound.
+"""
+
+from dataclasses import dataclass
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+@dataclass(frozen=True)
+class Family:
+    # The class of its norms, if they are `weight * x / rms(x)` and nothing else. Gemma's, for one, add 1 to the weight.
+    plain_norm: str | None = None
+    # The class of its blocks that are `down_proj(act_fn(gate_proj(x)) * up_proj(x))` and nothing else.
+    gated_block: str | None = None
+    # Whether its linear layers store their weights transposed.
+    transposed_weights: bool = False
+    # Whether `logits_scaling` multiplies the logits. In other families it divides them.
+    multiplies_logits: bool = False
+
+
+# By the language model's `model_type`. A family needs no entry to be trained, or to share prefixes.
+FAMILIES = {
+    "cohere": Family(gated_block="CohereMLP"),
+    "glm4_moe": Family("Glm4MoeRMSNorm", "Glm4MoeMLP"),
+    "gpt2": Family(transposed_weights=True),
+    "granite": Family("GraniteRMSNorm", "GraniteMLP"),
+    "hyperclovax": Family(multiplies_logits=True),
+    "llama": Family("LlamaRMSNorm", "LlamaMLP"),
+    "ministral3": Family("Ministral3RMSNorm", "Ministral3MLP"),
+    "mistral": Family("MistralRMSNorm", "MistralMLP"),
+    "mixtral": Family("MixtralRMSNorm"),
+    "olmo2": Family("Olmo2RMSNorm", "Olmo2MLP"),
+    "phi3": Family("Phi3RMSNorm"),
+    "qwen2": Family("Qwen2RMSNorm", "Qwen2MLP"),
+    "qwen3": Family("Qwen3RMSNorm", "Qwen3MLP"),
+    "qwen3_5_moe_text": Family(gated_block="Qwen3_5MoeMLP"),
+    "qwen3_5_text": Family(gated_block="Qwen3_5MLP"),
+    "qwen3_moe": Family("Qwen3MoeRMSNorm"),
+    "qwen3_vl_text": Family("Qwen3VLTextRMSNorm", "Qwen3VLTextMLP"),
+    "smollm3": Family("SmolLM3RMSNorm", "SmolLM3MLP"),
+}
+
+
+def family_of(config: PreTrainedConfig) -> Family:
+    return FAMILIES.get(config.get_text_config().model_type, Family())
+
+
+def is_wrapper(config: PreTrainedConfig) -> bool:
+    """A wrapper that was saved as its language model alone is none."""
+    if config.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or config.get_text_config() is config:
+        return False
+    return not any(name.endswith("ForCausalLM") for name in config.architectures or [])
+
+
+def text_backbone(model: PreTrainedModel) -> PreTrainedModel:
+    """The part of a model that turns tokens into hidden states."""
+    return model.base_model if model.config.get_text_config() is model.config else model.get_decoder().base_model
+
+
+def name_of(part: nn.Module, model: nn.Module) -> str:
+    return next(name for name, module in model.named_modules() if module is part)
+
+
+def tower_names(model: PreTrainedModel) -> list[str]:
+    """The names of the parts of a wrapper that text never reaches."""
+    if not is_wrapper(model.config):
+        return []
+    for_text = [text_backbone(model), model.get_output_embeddings(), model._modules.get("score")]
+
+    def others(module: nn.Module, prefix: str) -> list[str]:
+        names = []
+        for name, child in module.named_children():
+            if not any(part in for_text for part in child.modules()):
+                names.append(prefix + name)
+            elif child not in for_text:
+                names += others(child, f"{prefix}{name}.")
+        return names
+
+    return others(model, "")
+
+
+def has_experts(config: PreTrainedConfig) -> bool:
+    text = config.get_text_config()
+    counts = ("num_experts", "num_local_experts", "n_routed_experts")
+    return hasattr(text, "output_router_logits") or any(getattr(text, name, None) for name in counts)
+
+
+def layer_kinds(config: PreTrainedConfig) -> set[str]:
+    """Such as `full_attention`, `sliding_attention` and `linear_attention`. Older families name none."""
+    return set(getattr(config.get_text_config(), "layer_types", None) or [])
+
+
+def carries_state(config: PreTrainedConfig) -> bool:
+    """Whether it has recurrent layers or short convolutions."""
+    return bool(layer_kinds(config) & {"linear_attention", "conv", "hybrid"})
+
+
+def logit_transform(config: PreTrainedConfig) -> tuple[float, float | None]:
+    """The scale and the soft cap that an architecture applies to its logits."""
+    text = config.get_text_config()
+    factors = (getattr(text, name, None) for name in ("logit_scale", "output_multiplier", "lm_head_multiplier"))
+    scaling = getattr(text, "logits_scaling", None) or 1
+    scale = next(filter(None, factors), scaling if family_of(config).multiplies_logits else 1 / scaling)
+    return scale, getattr(text, "final_logit_softcapping", None)

@@ -1,0 +1,87 @@
+"""Turns a stage's `lora` into PEFT's config: which layers get an adapter."""
+
+import re
+
+from peft import LoraConfig
+from torch import nn
+from transformers import PreTrainedModel
+
+from fairl_steps.core.settings.training import Lora
+from fairl_steps.lib.models.families import family_of, has_experts, name_of, text_backbone, tower_names
+
+# A router's few weights decide which experts a token meets, so a small update to them changes much.
+ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
+# One tensor that holds two projections. It gets twice the rank, as PEFT expects when it loads such an adapter.
+FUSED = "gate_up_proj"
+
+
+def embedding_names(model: PreTrainedModel) -> list[str]:
+    """The names of the input embeddings and, in a language model, of the output head."""
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [name_of(layer, model).rpartition(".")[2] for layer in layers if layer is not None]
+
+
+def _is_named(name: str, endings: list[str]) -> bool:
+    return any(name == ending or name.endswith(f".{ending}") for ending in endings)
+
+
+def _is_unsound(name: str, model: PreTrainedModel) -> bool:
+    """Routers; and a Mamba layer's `out_proj`, whose weight its kernel reads directly, past any adapter."""
+    parent, _, leaf = name.rpartition(".")
+    in_mamba = leaf == "out_proj" and hasattr(model.get_submodule(parent), "D")
+    return in_mamba or (has_experts(model.config) and bool(ROUTER.search(name)))
+
+
+def expert_weights(model: PreTrainedModel) -> dict[str, nn.Parameter]:
+    """The tensors that each hold one projection of all of a layer's experts, [experts, rows, columns]."""
+    backbone = text_backbone(model)
+    weights = backbone.named_parameters(name_of(backbone, model))
+    return {name: w for name, w in weights if "expert" in name and len(vars(w).get("ds_shape", w.shape)) == 3}
+
+
+def _automatic_targets(lora: Lora, model: PreTrainedModel) -> dict[str, object]:
+    backbone = text_backbone(model)
+    linear = [
+        name for name, layer in backbone.named_modules(prefix=name_of(backbone, model)) if isinstance(layer, nn.Linear)
+    ]
+    sound = [name for name in linear if not _is_unsound(name, model)]
+    if sound == linear and not has_experts(model.config):
+        return {"target_modules": "all-linear"}
+    # PEFT adapts experts as bare tensors, and has no dropout for those.
+    experts = [
+        name
+        for name in ([] if lora.dropout else expert_weights(model))
+        if not any(_is_named(part, lora.exclude_modules) for part in (name, name.rpartition(".")[0]))
+    ]
+    if not any(name.endswith(FUSED) for name in experts):
+        return {"target_modules": sound, "target_parameters": experts or None}
+    fused, alpha = rf".*\.{FUSED}", lora.alpha or 2 * lora.r
+    patterns = {"rank_pattern": {fused: 2 * lora.r}, "alpha_pattern": {fused: 2 * alpha}}
+    return {"target_modules": sound, "target_parameters": experts, **patterns}
+
+
+def excluding_towers(model: PreTrainedModel, excluded: list[str]) -> list[str] | str | None:
+    """PEFT's `exclude_modules`: the names given and, in a wrapper, all that its towers hold."""
+    if not (towers := tower_names(model)):
+        return excluded or None
+    patterns = [rf"{re.escape(tower)}(\..*)?" for tower in towers] + [rf"(.*\.)?{re.escape(name)}" for name in excluded]
+    return "|".join(patterns)
+
+
+def lora_config(lora: Lora, model: PreTrainedModel, task: str | None, train_embeddings: bool = False) -> LoraConfig:
+    whole = list(dict.fromkeys(lora.modules_to_save + (embedding_names(model) if train_embeddings else [])))
+    if lora.target_modules == ["auto"]:
+        targets = _automatic_targets(lora, model)
+    else:
+        targets = {"target_modules": "all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules}
+    return LoraConfig(
+        r=lora.r,
+        lora_alpha=lora.alpha or 2 * lora.r,
+        lora_dropout=lora.dropout,
+        exclude_modules=excluding_towers(model, lora.exclude_modules),
+        modules_to_save=whole or None,
+        use_rslora=lora.rslora,
+        fan_in_fan_out=family_of(model.config).transposed_weights,
+        task_type=task,
+        **targets,
+    )

@@ -1,0 +1,30 @@
+"""What keeps a model off the shared path, as far as its config tells. These would not show on a short probe."""
+
+from transformers import PreTrainedConfig
+
+from fairl_steps.lib.models.families import layer_kinds
+
+# Others, such as chunked and indexed attention, equal full attention until a row is thousands of tokens long.
+LAYER_KINDS = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
+
+
+def why_cannot_share_prefixes(config: PreTrainedConfig, wanted: bool = True) -> str | None:
+    """None if only the probe can tell."""
+    if not wanted:
+        return "`share_prefixes` is false"
+    text = config.get_text_config()
+    if unknown := layer_kinds(text) - LAYER_KINDS:
+        return f"it has {min(unknown)} layers"
+    rope = getattr(text, "rope_parameters", None) or {}
+    by_layer = [values for values in rope.values() if isinstance(values, dict)]
+    if any(values.get("rope_type") in ("dynamic", "longrope") for values in [rope, *by_layer]):
+        return "its position encoding depends on the batch's length"
+    return None
+
+
+def has_sliding_window(config: PreTrainedConfig) -> bool:
+    text = config.get_text_config()
+    if kinds := layer_kinds(text):
+        return "sliding_attention" in kinds
+    # A config.json may hold keys that its family never reads.
+    return bool(hasattr(type(text), "sliding_window") and text.sliding_window)

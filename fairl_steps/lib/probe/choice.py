@@ -1,0 +1,102 @@
+"""Turns on the shortcuts that agree with the stock path."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+
+import torch
+from transformers import PreTrainedModel
+
+from fairl_steps.core.progress import say, warn
+from fairl_steps.lib.generation.cuda_graphs import can_use_cuda_graphs
+from fairl_steps.lib.models import hardware
+from fairl_steps.lib.models.families import carries_state, text_backbone
+from fairl_steps.lib.prefix.obstacles import why_cannot_share_prefixes
+from fairl_steps.lib.prefix.shortcuts import Shortcuts, use_shortcuts
+from fairl_steps.lib.probe.passes import Probe
+from fairl_steps.lib.probe.residence import is_resident, layer_by_layer
+from fairl_steps.lib.probe.verdicts import Judge
+
+WITHOUT = {
+    "shared_prefixes": "using the stock forward pass, without shared prefixes",
+    "fused_layers": "using the stock layers, not fairl's fused ones",
+    "state_kernels": "running the recurrent layers branch by branch, without TRL's kernels",
+    "sampler_cache": "generating with Transformers' `generate`, not fairl's sampler",
+    "cuda_graphs": "generating without CUDA graphs",
+}
+
+
+@contextmanager
+def _probing(probe: Probe, autocast: torch.dtype | None) -> Iterator[None]:
+    modes = {module: module.training for module in probe.model.modules()}
+    with ExitStack() as held:
+        if not is_resident(probe.model):
+            held.enter_context(layer_by_layer(probe.model))
+        held.enter_context(probe.with_live_adapters())
+        held.enter_context(torch.set_grad_enabled(probe.learning))
+        held.enter_context(torch.autocast(hardware.device().type, autocast, enabled=autocast is not None))
+        probe.model.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
+def _objection(model: PreTrainedModel, shortcuts: Shortcuts, check: Callable[[], str | None]) -> str | None:
+    """How a check fails under some shortcuts, on any rank. So all ranks take the same ones."""
+    try:
+        use_shortcuts(model, shortcuts)
+        objection = check()
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # A family that nobody has tried can fail in any way.
+        objection = f"it fails with {type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
+    return next(filter(None, hardware.gather(objection)), None)
+
+
+def _proven(model: PreTrainedModel, taken: Shortcuts, wanted: list[str], check: Callable[[], str | None]) -> Shortcuts:
+    """Adds those of the wanted shortcuts that pass. The first is needed by the others."""
+    if not _objection(model, everything := replace(taken, **dict.fromkeys(wanted, True)), check):
+        return everything
+    for name in wanted:
+        if not (objection := _objection(model, more := replace(taken, **{name: True}), check)):
+            taken = more
+            continue
+        warn(f"{WITHOUT[name]}. On a probe of this model, {objection}.")
+        if name == wanted[0]:
+            break
+    return taken
+
+
+def take_shortcuts(
+    model: PreTrainedModel,
+    wanted: bool = True,
+    *,
+    learning: bool = False,
+    generating: bool = False,
+    autocast: torch.dtype | None = None,
+) -> Shortcuts:
+    """Probes a model and leaves it with the shortcuts that have passed. Every rank has to call.
+
+    With `learning` gradients are compared too, unless the weights are sharded. With `generating`, so is the sampler.
+    """
+    has_no_head = model.get_output_embeddings() is None and not hasattr(model, "score")
+    reason = why_cannot_share_prefixes(model.config, wanted) or ("it is an encoder" if has_no_head else None)
+    if reason:
+        say(f"{WITHOUT['shared_prefixes']}: {reason}")
+        return Shortcuts()
+    forward, sampling = ["shared_prefixes", "fused_layers"], ["sampler_cache"]
+    if carries_state(model.config) and torch.cuda.is_available() and find_spec("triton"):
+        forward.append("state_kernels")
+    if is_resident(model) and can_use_cuda_graphs(model):
+        sampling.append("cuda_graphs")
+    probe = Probe(model, learning and is_resident(model))
+    with _probing(probe, autocast):
+        judge = Judge(probe, autocast or text_backbone(model).dtype)
+        taken = _proven(model, Shortcuts(), forward, judge.forward)
+        if generating and taken.shared_prefixes:
+            taken = _proven(model, taken, sampling, judge.sampler)
+    use_shortcuts(model, taken)
+    return taken

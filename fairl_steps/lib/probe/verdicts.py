@@ -1,0 +1,71 @@
+"""Judges a shortcut's pass against the stock one.
+
+In 16 bits two right passes differ by a few percent, which would hide a leak between branches. So leaks are looked for
+apart, in ways that rounding cannot blur: a row's outputs must not move when its neighbours' tokens change, and its
+gradient must not reach them.
+"""
+
+import torch
+from torch import Tensor
+
+from fairl_steps.lib.models.families import has_experts
+from fairl_steps.lib.prefix.obstacles import has_sliding_window
+from fairl_steps.lib.probe.passes import Probe
+
+# A shortcut may differ from the stock path by this many times what a little noise in each layer changes.
+MARGIN = 2
+# The least noise. It stands for float32's sums in another order.
+LEAST_NOISE = 3e-5
+UNMOVED = 1e-5
+
+
+def distances(found: Tensor, expected: Tensor) -> Tensor:
+    """For each row, the size of the difference as a share of the expected size."""
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).nan_to_num(torch.inf)
+
+
+class Judge:
+    """Made while the model takes no shortcut. Its methods say how a shortcut disagrees, or give None."""
+
+    def __init__(self, probe: Probe, dtype: torch.dtype) -> None:
+        self.probe = probe
+        is_quantized = getattr(probe.model, "is_quantized", False)
+        # Such layers round a token differently, depending on the tokens beside it.
+        self.rounds_by_batch = is_quantized or has_experts(probe.model.config)
+        tf32 = torch.cuda.is_available() and torch.get_float32_matmul_precision() != "highest"
+        coarsest = torch.bfloat16 if is_quantized else torch.float16 if tf32 and dtype == torch.float32 else dtype
+        self.stock, self.noisy = probe.stock(), probe.stock(noise=max(LEAST_NOISE, torch.finfo(coarsest).eps / 2))
+        self.tolerance = MARGIN * float(distances(self.noisy.outputs, self.stock.outputs).quantile(0.75))
+
+    def _outputs_differ(self, errors: Tensor, groups: list[Tensor]) -> str | None:
+        """By each group's median, since rounding can send a token to another expert."""
+        worst = max(float(errors[group].median()) for group in groups)
+        if worst <= self.tolerance and errors.isfinite().all():
+            return None
+        return f"its outputs differ from the stock path's by {worst:.2g}, where rounding explains {self.tolerance:.2g}"
+
+    def forward(self) -> str | None:
+        probe, watched = self.probe, self.probe.on_watched_path
+        shared = probe.shared()
+        moved = distances(probe.shared(other_neighbours=True).outputs[watched], shared.outputs[watched])
+        has_moved = moved.median() > self.tolerance if self.rounds_by_batch else moved.max() > UNMOVED
+        if has_moved or (shared.input_gradient is not None and shared.input_gradient[~watched].any()):
+            return "tokens of one branch reach another"
+        if has_sliding_window(probe.model.config) and not any(shared.windows):
+            return "its layers do not tell attention of their sliding window"
+        segments = [torch.from_numpy(segment.nodes) for segment in probe.tree.segments()]
+        if difference := self._outputs_differ(distances(shared.outputs, self.stock.outputs), segments):
+            return difference
+        for name, rows in (("input_gradient", watched), ("adapter_gradient", 0)):
+            found, expected, noisy = (vars(one)[name] for one in (shared, self.stock, self.noisy))
+            if found is not None:
+                error, noise = (float(distances(one[rows], expected[rows]).median()) for one in (found, noisy))
+                if error > MARGIN * max(noise, self.tolerance):
+                    return f"its gradients differ from the stock path's by {error:.2g}"
+        return None
+
+    def sampler(self) -> str | None:
+        logits, nodes = self.probe.sampled()
+        errors = distances(logits, self.stock.outputs[nodes])
+        # One group for each step.
+        return self._outputs_differ(errors, list(torch.arange(len(nodes)).split(len(self.probe.rows) - 1)))

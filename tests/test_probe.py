@@ -1,0 +1,144 @@
+"""A shortcut is taken only where it agrees with the stock path."""
+
+import copy
+
+import families
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from project import stage
+from test_forward import EVERY_SHORTCUT, TOKENIZER, branching_sequences, generated
+from tiny import make_model, save_model
+
+from fairl_steps.lib.generation.cache import Cache
+from fairl_steps.lib.models import fused_layers
+from fairl_steps.lib.models.families import text_backbone
+from fairl_steps.lib.models.fused_ops import AdaptedProjection
+from fairl_steps.lib.prefix.batches import batch_of
+from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+from fairl_steps.lib.prefix.shortcuts import Shortcuts
+from fairl_steps.lib.probe.choice import take_shortcuts
+
+LEAKS = {
+    "the token before": lambda states: torch.nn.functional.pad(states, (0, 0, 1, -1)),
+    "all earlier tokens": lambda states: states.cumsum(1) / states.shape[1] ** 0.5,
+}
+
+
+def leaking(model, leak, strength):
+    """Mixes tokens outside attention, as a layer that fairl knows nothing of would."""
+    layer = text_backbone(model).layers[0].input_layernorm
+    layer.register_forward_hook(lambda _, __, output: output + strength * LEAKS[leak](output))
+    return model
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_rounding_in_bf16_turns_nothing_off(name):
+    model = families.make(name)[0].bfloat16()
+    assert take_shortcuts(model, learning=True, generating=True) == EVERY_SHORTCUT
+
+
+@pytest.mark.parametrize("learning", [False, True])
+@pytest.mark.parametrize("leak", LEAKS)
+def test_a_leak_below_bf16s_own_error_is_caught(leak, learning, capsys):
+    model = leaking(make_model(TOKENIZER).bfloat16(), leak, strength=0.005)
+    assert take_shortcuts(model, learning=learning, generating=True) == Shortcuts()
+    assert "warning: using the stock forward pass" in (said := capsys.readouterr().err) and "reach another" in said
+
+
+@pytest.mark.parametrize(("learning", "strength"), [(True, 0.001), (False, 0.1)])
+def test_a_leak_is_caught_among_experts(learning, strength):
+    model = leaking(families.make("qwen3-moe")[0].bfloat16(), "the token before", strength)
+    assert take_shortcuts(model, learning=learning) == Shortcuts()
+
+
+def test_a_model_that_fails_gives_the_stock_paths_results():
+    stock = leaking(make_model(TOKENIZER), "the token before", 0.5)
+    take_shortcuts(model := copy.deepcopy(stock), generating=True)
+    patch_forward_for_log_probs(model)
+    batch = batch_of(branching_sequences(), 0)
+    output = model(**batch, fused_lm_head=True)
+    torch.testing.assert_close(-output.log_probs.sum() / output.label_mask.sum(), stock(**batch).loss)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_counts_positions_by_itself_fails(dtype, capsys):
+    model = make_model(TOKENIZER).to(dtype)
+    rotary = model.model.rotary_emb
+    rotary.forward = lambda x, position_ids: type(rotary).forward(rotary, x, torch.arange(x.shape[1])[None])
+    assert take_shortcuts(model) == Shortcuts() and "its outputs differ" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "reason"),
+    [
+        ("bloom", {}, "On a probe of this model"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "On a probe of this model"),
+        ("llama4_text", {"attention_chunk_size": 4096, "num_local_experts": 2}, "it has chunked_attention layers"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "depends on the batch's length"),
+    ],
+)
+def test_a_model_that_cannot_share_says_why(architecture, changes, reason, capsys):
+    assert take_shortcuts(make_model(TOKENIZER, architecture, **changes)) == Shortcuts()
+    assert reason in capsys.readouterr().err
+
+
+def test_a_window_beyond_the_probe_that_attention_is_not_told_of_fails(capsys):
+    model = make_model(TOKENIZER, "qwen2", use_sliding_window=True, sliding_window=400, max_window_layers=0)
+    for layer in model.model.layers:
+        layer.self_attn.sliding_window = None
+    assert take_shortcuts(model) == Shortcuts() and "sliding window" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+def test_a_faulty_fused_layer_is_turned_off_alone(fault, monkeypatch, capsys):
+    model = get_peft_model(make_model(TOKENIZER), LoraConfig(r=4, target_modules="all-linear")).get_base_model()
+    before = copy.deepcopy(model.state_dict())
+    if fault == "forward":
+        monkeypatch.setattr(fused_layers, "_gated", lambda block, states: 1.01 * type(block).forward(block, states))
+    else:
+        right = AdaptedProjection.backward
+
+        def doubled_adapter_gradient(context, gradient):
+            *others, of_up, scale = right(context, gradient)
+            return *others, 2 * of_up, scale
+
+        monkeypatch.setattr(AdaptedProjection, "backward", staticmethod(doubled_adapter_gradient))
+    assert take_shortcuts(model, learning=True) == Shortcuts(shared_prefixes=True)
+    assert "using the stock layers" in capsys.readouterr().err
+    assert not any("forward" in vars(module) for module in model.modules())
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_a_faulty_cache_gives_way_to_generate(monkeypatch, capsys):
+    stock = make_model(TOKENIZER, tie_word_embeddings=False)
+    store = Cache.store_prompts
+    monkeypatch.setattr(
+        Cache, "store_prompts", lambda self, layer, k, v, places: store(self, layer, k, 0.9 * v, places)
+    )
+    taken = take_shortcuts(model := copy.deepcopy(stock), generating=True)
+    assert taken == Shortcuts(shared_prefixes=True, fused_layers=True)
+    assert "generating with Transformers' `generate`" in capsys.readouterr().err
+    assert generated(model) == generated(stock)
+    patch_forward_for_log_probs(model)
+    assert model(**batch_of(branching_sequences(), 0), fused_lm_head=True).log_probs.isfinite().all()
+
+
+def test_the_probe_leaves_the_random_numbers_and_the_mode_as_they_were():
+    model = make_model(TOKENIZER, attention_dropout=0.5).train()
+    before = torch.get_rng_state()
+    assert take_shortcuts(model, learning=True, generating=True) == EVERY_SHORTCUT
+    assert torch.equal(torch.get_rng_state(), before) and all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize(("architecture", "shares"), [("llama", True), ("bloom", False)])
+def test_manifests_record_what_was_used(project, architecture, shares):
+    asked = {"i": {"data": "rows", "models": "base", "max_new_tokens": 2}}
+    project.run(model=save_model("tiny", architecture=architecture), stages={"s": stage("grpo")}, inference=asked)
+    used = dict.fromkeys(["shared_prefixes", "fused_layers", "sampler_cache"], shares)
+    for result in ("stages/s", "inference/i/base"):
+        assert project.read(f"{result}/manifest.json")["shortcuts"] == used | {
+            "state_kernels": False,
+            "cuda_graphs": False,
+        }

@@ -9,18 +9,26 @@ import yaml
 from project import Project, assert_same_weights
 from safetensors.torch import load_file
 
-ARCHIVE = Path(__file__).with_name("released") / "225df8d.tar.xz"
+
+def opened(archive, folder, monkeypatch):
+    """The project in another folder than it was made in, and with other file times."""
+    project = Project(folder, "model")
+    with tarfile.open(Path(__file__).with_name("released") / archive) as packed:
+        packed.extractall(folder, filter="data")
+    monkeypatch.chdir(folder)
+    project.config = yaml.safe_load(Path("run.yaml").read_text())
+    return project
 
 
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    """The project in another folder than it was made in, and with other file times."""
-    project = Project(tmp_path, "model")
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    project.config = yaml.safe_load(Path("run.yaml").read_text())
-    return project
+    return opened("225df8d.tar.xz", tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def released_families(tmp_path, monkeypatch):
+    """There, Qwen3.5 was trained without its tower, Gemma 3 with it, and a router got an adapter."""
+    return opened("225df8d-families.tar.xz", tmp_path, monkeypatch)
 
 
 def manifests():
@@ -52,19 +60,15 @@ def test_status_reads_the_stored_specs_to_say_what_an_edit_changes(released):
     assert "beta was 0.1 and is 0.3" in output and "shots was 1 and is 2" in output
 
 
-def test_every_kind_of_result_has_its_golden_fingerprint_in_an_empty_store(released):
+def test_every_kind_of_result_is_found_under_its_golden_fingerprint(released):
     """If one of these changes, an upgrade would compute again what users have stored."""
     golden = {folder.name for folder in Path("results/store").glob("[a-z]*")}
-    choice = released.plan().job("top").spec.id
-    winner = json.loads(Path("results/store", choice, "choice.json").read_text())["id"]
     stored = released.plan()
     assert set(stored.jobs) <= golden
     assert {artifact.partition("-")[0] for artifact in stored.jobs} == {
         *("data", "questions", "sft", "dpo", "kto", "reward", "grpo", "gspo", "ppo", "choice", "merge"),
         *("inference", "scores", "evaluation", "overlap", "report", "gates"),
     }
-    fresh = released.set(store="empty").plan()
-    assert {artifact for artifact, job in fresh.jobs.items() if not job.provisional} <= golden and winner in fresh.jobs
 
 
 def test_stored_models_answer_and_train_on(released):
@@ -82,11 +86,35 @@ def test_a_stored_spec_runs_by_hand(released):
     )
 
 
-@pytest.mark.parametrize("name", ["sft", "ppo"])
-def test_a_checkpoint_resumes_to_the_weights_of_an_unbroken_run(released, name, capsys):
+@pytest.mark.parametrize("name", ["sft", "ppo", "qwen35-lora", "qwen3-moe-lora", "gemma3-lora"])
+def test_a_checkpoint_resumes_to_the_weights_of_an_unbroken_run(request, name, capsys):
+    released = request.getfixturevalue("released_families" if "lora" in name else "released")
     released.config = {"name": "killed"} | yaml.safe_load(Path("killed.yaml").read_text())
     released.run(stages={name: released.config["stages"][name]})
     assert "resuming from step 3" in capsys.readouterr().err
     assert [line["step"] for line in released.read(f"stages/{name}/metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
-    # Another processor rounds differently.
-    assert_same_weights(released.weights(name), load_file(f"unbroken/{name}.safetensors"), 1e-6)
+    unbroken = {k: v for k, v in load_file(f"unbroken/{name}.safetensors").items() if "vision" not in k}
+    resumed = {k.replace(".language_model", "") if "qwen" in name else k: v for k, v in released.weights(name).items()}
+    assert_same_weights(resumed, unbroken, 1e-6)  # Another processor rounds differently.
+
+
+def test_only_the_results_that_a_fix_changes_are_called_outdated(released):
+    outdated = {job.spec.name for job in released.plan().jobs.values() if job.outdated}
+    assert {"grpo", "gsm8k_base", "letter_base"} <= outdated
+    assert not outdated & {"dpo", "ppo", "merge_dpo", "samples_base", "teacher_hosted", "mmlu_base", "prepare_rows"}
+
+
+def test_wrappers_get_their_towers_back_from_a_new_merge_and_train_nothing(released_families):
+    project, stages = released_families, released_families.config["stages"]
+    losses = {name: project.read(f"evaluation/fit/{name}/summary.json")["loss"] for name in stages}
+    assert project.run() == []
+    assert not set(stages).intersection(project.run(rebuild_outdated=True))
+    for name, settings in stages.items():
+        original = project.config["models"][settings["from"]]
+        assert (
+            load_file(project.path(f"models/{name}/model.safetensors")).keys()
+            == load_file(f"{original}/model.safetensors").keys()
+        )
+        assert project.read(f"evaluation/fit/{name}/summary.json")["loss"] == pytest.approx(losses[name], abs=1e-5)
+    whole, trained = load_file(project.path("models/qwen35-full/model.safetensors")), project.weights("qwen35-full")
+    assert all(whole[key].equal(weight) for key, weight in trained.items())

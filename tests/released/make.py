@@ -3,6 +3,8 @@
     git worktree add ../release <commit>
     PYTHONPATH=../release:tests python tests/released/make.py /srv/project tests/released/<commit>.tar.xz
 
+With `families` after those, it makes a project of wrappers and mixtures of experts instead.
+
 The first argument is a new folder. Manifests record its path, so choose one that says nothing about your machine.
 The script drives the release through its commands alone.
 """
@@ -116,11 +118,37 @@ def fairl(*arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, start_new_session=True).returncode
 
 
-def main(folder, archive):
-    folder.mkdir(parents=True)
-    os.chdir(folder)
-    project = Project(folder, "model")
-    project.write(".hooks/sitecustomize.py", HOOKS)
+def kill_each(project, stages, **config):
+    """Leaves each stage killed after a checkpoint, and its weights from an unbroken run in unbroken/."""
+    project.write(
+        "killed.yaml", yaml.safe_dump(config | {"data": {"rows": "rows.jsonl"}, "stages": stages, "export": []})
+    )
+    assert fairl("run", "killed.yaml", "--set", "results=.unbroken") == 0
+    for name in stages:
+        [weights] = Path(".unbroken/killed/stages", name).glob("*/*.safetensors")
+        project.write(f"unbroken/{name}.safetensors", weights.read_bytes())
+        assert fairl("run", "killed.yaml", name, KILL_AFTER="checkpoint-3") != 0
+
+
+def run_families(project):
+    import families
+
+    models = {
+        name.replace(".", ""): families.save(name, name, intermediate_size=8)
+        for name in ("qwen3.5", "qwen3.5-moe", "qwen3-moe", "gemma3")
+    }
+    stages = {f"{name}-lora": stage("sft", **LORA, learning_rate=0.02, **{"from": name}) for name in models}
+    stages["qwen35-full"] = stage("sft", max_steps=2, **{"from": "qwen35"})
+    config = {"name": "run", "models": models, "data": {"rows": "rows.jsonl"}, "stages": stages}
+    project.write("run.yaml", yaml.safe_dump(config | {"evaluation": {"fit": {"task": "loss", "data": "rows"}}}))
+    assert fairl("run", "run.yaml") == 0
+    killed = {
+        name: stage("sft", **KILLED, lora={"r": 2}, **{"from": name}) for name in ("qwen35", "qwen3-moe", "gemma3")
+    }
+    kill_each(project, {f"{name}-lora": settings for name, settings in killed.items()}, models=models)
+
+
+def run_everything(project):
     write_inputs(project)
     with Api() as api:
         threading.Thread(target=api.serve_forever, daemon=True).start()
@@ -128,14 +156,16 @@ def main(folder, archive):
         assert fairl("run", "run.yaml") == 0
 
     stages = {"sft": stage("sft", **KILLED), "ppo": stage("ppo", **KILLED, lora={"r": 2})}
-    killed = {"model": "model", "data": {"rows": "rows.jsonl"}, "stages": stages, "export": []}
-    project.write("killed.yaml", yaml.safe_dump(killed, sort_keys=False))
-    assert fairl("run", "killed.yaml", "--set", "results=.unbroken") == 0
-    for name in stages:
-        [weights] = Path(".unbroken/killed/stages", name).glob("*/*.safetensors")
-        project.write(f"unbroken/{name}.safetensors", weights.read_bytes())
-        assert fairl("run", "killed.yaml", name, KILL_AFTER="checkpoint-3") != 0
+    kill_each(project, stages, model="model")
 
+
+def main(folder, archive, kind="everything"):
+    archive = Path(archive).absolute()
+    Path(folder).mkdir(parents=True)
+    os.chdir(folder)
+    project = Project(folder, "model")
+    project.write(".hooks/sitecustomize.py", HOOKS)
+    {"everything": run_everything, "families": run_families}[kind](project)
     links = (link for link in sorted(Path("results/run").rglob("*")) if link.is_symlink() and link.is_dir())
     project.write("links.json", json.dumps({str(link): link.resolve().name for link in links}, indent=1))
     for leftover in [".hooks", ".unbroken", ".snakemake", *Path("results").glob("*/logs")]:
@@ -147,4 +177,4 @@ def main(folder, archive):
 
 
 if __name__ == "__main__":
-    main(*(Path(argument).absolute() for argument in sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -2,6 +2,7 @@
 
 import threading
 
+import families
 import pytest
 from project import ROOT, sample_rows
 from tiny import save_model
@@ -58,9 +59,11 @@ def test_recipe(project, recipe, monkeypatch):
         else {"path": local(project, path)}
         for name, path in sources.items()
     }
-    project.set(
-        extends=str(recipe), model=save_model("tiny", max_position_embeddings=4096), data=data, evaluation=tasks
-    )
+    if recipe.stem in families.FAMILIES:
+        model = {"path": families.save(recipe.stem, max_position_embeddings=4096)}
+    else:
+        model = save_model("tiny", max_position_embeddings=4096)
+    project.set(extends=str(recipe), model=model, data=data, evaluation=tasks)
     assert project.would_run("--profile", str(ROOT / "profiles" / "slurm")) >= {*config.stages, "preflight"}
 
     variants = {variant: name for name, own in document.sweeps.items() for variant in own}

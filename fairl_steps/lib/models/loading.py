@@ -136,6 +136,9 @@ def load_weights(
         raise UserError(
             f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would be random."
         )
+    if any(hasattr(weight, "ds_id") for weight in loaded.parameters()):
+        # Under ZeRO-3, Transformers would undo renamings on saving that it never made, and so garble a wrapper's names.
+        loaded._weight_conversions = None
     quantization.keep_gradients_on_cpus(loaded)
     for tower in tower_names(loaded):
         loaded.get_submodule(tower).requires_grad_(False)

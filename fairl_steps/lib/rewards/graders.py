@@ -13,9 +13,10 @@ from fairl_steps.lib.data.messages import as_turns
 from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.rewards.base import answer_block
+from fairl_steps.lib.rewards.final_answers import final_answer
 from fairl_steps.lib.rewards.kinds import Math
 from fairl_steps.lib.rewards.letters import chosen_letter
-from fairl_steps.lib.rewards.maths import MathGrader, final_answer
+from fairl_steps.lib.rewards.maths import MathGrader
 
 
 class Grader(Protocol):

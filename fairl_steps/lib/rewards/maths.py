@@ -14,25 +14,19 @@ from fractions import Fraction
 
 from fairl_steps.core.errors import Failure
 from fairl_steps.core.progress import say
-from fairl_steps.lib.rewards.base import answer_block
+from fairl_steps.lib.rewards.final_answers import final_answer
 
 DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
 NUMBER = re.compile(rf"(?:(?<![\w)])[-\u2212]\s?)?(?:\\?\$-?)?(?:{DIGITS}(?:\.\d+)?|(?<!\d)\.\d+)(?:/0*[1-9]\d*)?")
-FINAL_LINE = re.compile(r"(?:####|^A:|[Aa]nswer(?: is|:)\**:?)[ \t]*(\S.*)", re.MULTILINE)
-JSON_FIELD = re.compile(r'"answer"\s*:\s*(?:"((?:[^"\\]|\\.)*)"|([-\d.]+))')
 BEYOND_NUMBERS = re.compile(r"\\[A-Za-z]|[\^!\u221a\u03c0]|\de[-+]?\d")
+# LaTeX's ways to group digits: 1{,}200 and 1\,200.
+GROUPING = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)\s?(?=\d{3}(?!\d))")
+AREA_OR_VOLUME = re.compile(r"(?<=\d)\s+(?:[ckm]?m|ft|in|yd|mi|units?)(?:\^\{?[23]\}?|[\u00b2\u00b3])")
 
 
-def _last_boxed(text: str) -> str | None:
-    start = text.rfind("\\boxed")
-    opening, depth = text.find("{", start), 0
-    if start < 0 or opening < 0:
-        return None
-    for brace in re.finditer(r"(?<!\\)[{}]", text[opening:]):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return text[opening + 1 : opening + brace.start()]
-    return None
+def _bare(found: str) -> str:
+    """Without the emphasis, the closing full stop and the digit grouping that prose adds to an answer."""
+    return re.sub(r"(?<![.\\])(?<!\\right)\.$", "", GROUPING.sub(",", found).strip("* ")).strip("* ")
 
 
 def as_number(text: str) -> Fraction | None:
@@ -41,18 +35,6 @@ def as_number(text: str) -> Fraction | None:
         return None
     top, _, bottom = re.sub(r"[\s,$\\]", "", text.replace("\u2212", "-")).replace("--", "-").partition("/")
     return Fraction(top) / int(bottom or 1)
-
-
-def final_answer(text: str) -> tuple[str, str]:
-    """The part of a text that holds its answer, and how it was marked: "boxed", "line" or not at all."""
-    block = answer_block(text)
-    text = text if block is None else block
-    if fields := JSON_FIELD.findall(text):
-        text = "#### " + "".join(fields[-1]).replace("\\\\", "\\")
-    if (boxed := _last_boxed(text)) is not None:
-        return boxed.strip(), "boxed"
-    lines = FINAL_LINE.findall(text)
-    return (lines[-1].strip(), "line") if lines else (text.strip(), "")
 
 
 class MathGrader:
@@ -67,7 +49,9 @@ class MathGrader:
     def grade(self, response: str, answer: str) -> tuple[str | None, bool]:
         """The answer that was found in the response, and whether it equals `answer`."""
         gold, (found, marked) = final_answer(answer)[0], final_answer(response)
-        expected = as_number(gold)
+        gold, found = _bare(gold), _bare(found)
+        if (expected := as_number(gold)) is not None:
+            found = AREA_OR_VOLUME.sub("", found)
         if expected is not None and (given := as_number(found)) is not None:
             return found, given == expected
         if expected is not None and marked != "boxed" and not BEYOND_NUMBERS.search(found):

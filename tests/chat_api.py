@@ -11,6 +11,7 @@ class Api(ThreadingHTTPServer):
     def __init__(self):
         self.requests, self.answered, self.faults, self.times = [], [], {}, []
         self.reply = lambda body: body["messages"][-1]["content"] + "!"
+        self.message = {}
         server = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -20,7 +21,8 @@ class Api(ThreadingHTTPServer):
                 server.times.append(time.monotonic())
                 status = server.faults.get(len(server.requests), 200)
                 server.answered += [body["messages"][-1]["content"]] * (status == 200)
-                choice = {"message": {"role": "assistant", "content": server.reply(body)}, "finish_reason": "stop"}
+                message = {"role": "assistant", "content": server.reply(body)} | server.message
+                choice = {"message": message, "finish_reason": "stop"}
                 self.send_response(status)
                 self.end_headers()
                 self.wfile.write(json.dumps({"choices": [choice]}).encode())

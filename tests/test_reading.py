@@ -1,9 +1,11 @@
 """Files as people have them: each gives the right rows, or a message with the file, the line and the fix."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import threading
 import zipfile
 from functools import partial
@@ -16,6 +18,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 from hypothesis import given
 from hypothesis import strategies as st
+from xopen import zstd
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.settings.sources import Data
@@ -86,6 +89,14 @@ SAME = {
     "capitals.jsonl": JSONL.replace('"prompt"', '"Prompt"'),
     "numbers.jsonl": JSONL.replace('"1.50"', "1.50"),
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.jsonl.zst": zstd.compress(JSONL.encode()),
+    "packed.csv.bz2": bz2.compress(table().encode("utf-16")),
+    "packed.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "still packed.jsonl": gzip.compress(JSONL.encode()),
+    "unpacked.jsonl.gz": JSONL,
+    "wide.jsonl": JSONL.encode("utf-32"),
+    "no mark.csv": table().encode("utf-16-le"),
+    "converted.csv": table().replace("\n", "\r\n"),
     "lines.json": JSONL.rstrip(),
     "array.json": json.dumps(ROWS),
     "array.jsonl": json.dumps(ROWS, indent=2),
@@ -94,10 +105,13 @@ SAME = {
     "plain.parquet": pd.DataFrame(ROWS).to_parquet(),
     "book.xlsx": workbook([["Support data"], [], ["Prompt", "Completion"], *(row.values() for row in ROWS), []]),
 }
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 123456\n"
 REFUSED = {
     "ansi.csv": (table().encode("cp1252"), r"ansi.csv, line 4: .*not valid UTF-8.*`encoding`"),
     "ansi.jsonl": (JSONL.encode("cp1252"), r"ansi.jsonl, line 3: .*not valid UTF-8"),
-    "no mark.csv": (table().encode("utf-16-le"), "encoding: utf-16-le"),
+    "book.csv": (workbook([["prompt"], ["a"]]), "is not text. If it is a workbook"),
+    "pointer.parquet": (LFS_POINTER, "is a Git LFS pointer.*`git lfs pull`"),
+    "pointer.jsonl": (LFS_POINTER, "is a Git LFS pointer"),
     "unquoted.csv": ("prompt,completion\na,b\nc,d, e\n", r"line 3: 3 cell\(s\), but the header names 2"),
     "broken line.csv": ("prompt,completion\na,b\nc\n", r"line 3: 1 cell"),
     "open quote.csv": ('prompt,completion\na,"b\nc,d\n', "line 2: a quote is out of place"),
@@ -118,7 +132,11 @@ REFUSED = {
     ),
     "role.jsonl": ('{"messages": [{"role": "asistant", "content": "a"}]}', "messages.0.*Did you mean 'assistant'"),
     "image.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "a part that is not text"),
-    "cut.jsonl.gz": (gzip.compress(JSONL.encode() * 99)[:-20], "damaged or unfinished gzip"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode() * 99)[:-20], "damaged or unfinished compressed"),
+    "cut.jsonl.zst": (zstd.compress(JSONL.encode() * 99)[:-20], "damaged or unfinished compressed"),
+    "bad.jsonl.zst": (zstd.compress(JSONL.encode())[:12] + bytes(range(99)), "damaged or unfinished compressed"),
+    "bad.jsonl.gz": (gzip.compress(JSONL.encode())[:12] + b"\xff" * 99, "damaged or unfinished compressed"),
+    "bad.jsonl.bz2": (bz2.compress(JSONL.encode())[:12] + bytes(99), "damaged or unfinished compressed"),
     "deep.jsonl": ('{"prompt": "a", "x": ' + "[" * 60 + "]" * 60 + "}", "nested more than 50"),
     "deeper.jsonl": ('{"x": ' + "[" * 99999, "nested more than 50"),
     "text.parquet": ("hello", "cannot be read as Parquet"),
@@ -206,6 +224,7 @@ def test_oversized_input_is_refused(project):
         archive.writestr("sheet.xml", bytes(70 << 20))
     files = {
         "bomb.jsonl.gz": (gzip.compress(b"\n" * (70 << 20)), "200 times its size"),
+        "bomb.txt.xz": (lzma.compress((b"a" * 999 + b"\n") * 70_000, preset=0), "200 times its size"),
         "bomb.xlsx": (book.getvalue(), "200 times its size"),
         "row.jsonl": ('{"prompt": "' + "a" * (17 << 20) + '"}', "line 1: this row is over 16 MB"),
         "row.csv": ('prompt\n"' + "aaaaaaa\n" * (3 << 20), "line 2: this row is over 16 MB"),
@@ -215,7 +234,7 @@ def test_oversized_input_is_refused(project):
             prepared(project, project.write(name, content))
 
 
-texts = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1).filter(str.strip)
+texts = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_size=1).filter(str.strip)
 
 
 @given(

@@ -22,6 +22,7 @@ from fairl_steps.core.settings.services import Endpoint, Service
 from fairl_steps.core.settings.sources import Data, Model, Responses
 from fairl_steps.core.settings.tasks import TASKS, Evaluation, Generative, Inference, OnRows, Task
 from fairl_steps.core.settings.training import METHODS, EarlyStopping, Lora, Mix, Stage
+from fairl_steps.evaluate.tasks import QuestionColumns
 
 INTRODUCTION = """# Config reference
 
@@ -37,7 +38,7 @@ OWN_METHODS = [method for method in METHODS.values() if method not in OUTSIDE]
 OWN_REWARDS = [reward for reward in REWARDS.values() if reward not in OUTSIDE]
 OWN_TASKS = [task for task in TASKS.values() if task not in OUTSIDE]
 FINGERPRINTED: tuple[type[BaseModel], ...] = (
-    *(Data, Responses, Lora, EarlyStopping, Mix, Endpoint, Inference),
+    *(Data, Responses, Lora, EarlyStopping, Mix, Endpoint, Inference, QuestionColumns),
     *OWN_METHODS,
     *OWN_REWARDS,
     *OWN_TASKS,
@@ -79,6 +80,7 @@ def sections() -> dict[type[BaseModel], str]:
         Evaluation: "## evaluation",
         Gate: "### gate",
         **{task: f"### task: {tag(task, 'task')}" for task in OWN_TASKS},
+        QuestionColumns: "### columns",
         Wandb: "## wandb",
         Resources: "## resources",
         DefaultResources: "## resources.yaml",

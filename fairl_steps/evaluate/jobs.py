@@ -79,11 +79,15 @@ def task_and_questions(planner: Planner, name: str) -> tuple[Evaluation, DataRef
     if isinstance(task, MultipleChoice):
         with planner.at(*key, "path"):
             source = planner.sources.data(task.path, task.revision, None, whole_folder=True)
+            if task.subset and source.kind != "hub":
+                raise UserError("`subset` has no effect on files. Remove it.")
         # In MMLU's layout, a file's name gives its subject and split.
         names = {path: Path(path).name if MMLU_FILE.fullmatch(Path(path).name) else None for path in source.files}
         ingredients = {
             "task": task.task,
             "split": task.split,
+            "subset": task.subset,
+            "columns": task.columns,
             "subjects": sorted(task.subjects or []),
             "examples": source.kind != "files" and task.task != "mmlu" and task.shots > 0,
             "files": [[names[path], content] for path, content in source.files.items()],

@@ -1,9 +1,8 @@
-"""Prepares multiple-choice questions: {"subject", "question", "choices", "answer": <index of the right choice>}."""
+"""Prepares multiple-choice questions from a file, a folder in MMLU's layout, or the Hub."""
 
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from string import ascii_uppercase
 from typing import Any
 
 from fairl_steps.core.errors import UserError, brief, suggest
@@ -11,16 +10,19 @@ from fairl_steps.core.files import write_jsonl
 from fairl_steps.core.settings.formats import MMLU_FILE, format_of
 from fairl_steps.core.settings.sources import Data
 from fairl_steps.core.specs import Source
+from fairl_steps.evaluate.question_layouts import (
+    LETTERS,
+    given_answer,
+    has_labels,
+    known_columns,
+    layout_of,
+    lowered,
+    to_question,
+)
 from fairl_steps.evaluate.tasks import MultipleChoice
 from fairl_steps.lib.data import tables
-from fairl_steps.lib.data.messages import parsed
-from fairl_steps.lib.data.readers import Rows, Spelling, read_file, read_rows
-from fairl_steps.lib.data.text_files import NOT_TEXT
-from fairl_steps.lib.data.values import Row, RowCounts, as_text
-
-LETTERS = ascii_uppercase[:10]
-respell = Spelling(["question", "choices", "answer", "subject", *LETTERS])
-KNOWN = set(respell.expected)
+from fairl_steps.lib.data.readers import Rows, read_file, read_rows
+from fairl_steps.lib.data.values import Row, RowCounts
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -32,13 +34,16 @@ def _is_bare_question(cells: list[str]) -> bool:
     return len(cells) > 3 and cells[-1].strip().upper() in set(LETTERS[: len(cells) - 2])
 
 
-def _file_rows(path: Path, tally: RowCounts) -> Rows:
+def _file_rows(path: Path, known: set[str], tally: RowCounts) -> Rows:
     """Rows of a file with a header, or of one in MMLU's layout, which has none: question, choices, letter."""
     if format_of(path) not in ("csv", "tsv"):
-        yield from read_file(path, Data(path=str(path)), KNOWN, tally)
+        yield from read_file(path, Data(path=str(path)), known, tally)
         return
 
     def is_header(cells: list[str]) -> bool:
+        named = tables.known_cells(cells, known)
+        if named >= min(3, max(2, len(_trimmed(cells)))) and not _is_bare_question(cells):
+            return True
         return tables.known_cells(cells, {"question", "answer"}) == 2
 
     records = tables.csv_records(
@@ -46,7 +51,7 @@ def _file_rows(path: Path, tally: RowCounts) -> Rows:
     )
     filled = [(line, cells) for line, cells in records if any(cell.strip() for cell in cells)]
     if any(is_header(cells) for _, cells in filled[: tables.SEARCHED_FOR_HEADER]):
-        yield from tables.under_header(iter(filled), path, KNOWN, tally, ragged=False)
+        yield from tables.under_header(iter(filled), path, known, tally, ragged=False)
         return
     filled = [(line, _trimmed(cells)) for line, cells in filled]
     while len(filled) > 1 and len(filled[0][1]) == 1:
@@ -59,35 +64,6 @@ def _file_rows(path: Path, tally: RowCounts) -> Rows:
                 f"{path}, line {line}: without a header each row holds {expected}, but this is {brief(cells)}."
             )
         yield f"line {line}", {"question": cells[0], "choices": cells[1:-1], "answer": cells[-1]}
-
-
-def _question(row: Row, subject: str) -> Row:
-    row = respell(row)
-    if "choices" in row:
-        choices = parsed(row["choices"], "choices")
-    else:
-        choices = [row[letter] for letter in LETTERS if letter in row]
-        while choices and choices[-1] in (None, ""):
-            choices.pop()
-    if not (
-        row.get("question") and "answer" in row and isinstance(choices, list) and 2 <= len(choices) <= len(LETTERS)
-    ):
-        needed = "`question`, `answer`, and 2 to 10 choices as `choices` or as `A`, `B`, ..."
-        raise UserError(f"a question needs {needed}, but this row is {brief(row, 120)}.")
-    choices = [as_text(choice, "choices") for choice in choices]
-    given = as_text(row["answer"], "answer").strip().upper()
-    indices = {name: n for n in range(len(choices)) for name in (LETTERS[n], str(n))}
-    if given not in indices:
-        raise UserError(
-            f"'answer' is {brief(row['answer'])}. Give a letter, A to {LETTERS[len(choices) - 1]}, or an index from 0."
-        )
-    question = as_text(row["question"], "question")
-    try:
-        "".join([question, *choices]).encode()
-    except UnicodeEncodeError:
-        raise UserError(f"this row is not valid UTF-8. {NOT_TEXT.partition(',')[0]}.") from None
-    subject = as_text(row.get("subject"), "subject") or subject
-    return {"subject": subject, "question": question, "choices": choices, "answer": indices[given]}
 
 
 def _files(source: Source, settings: MultipleChoice, split: str) -> dict[Path, str]:
@@ -108,28 +84,36 @@ def _files(source: Source, settings: MultipleChoice, split: str) -> dict[Path, s
     return {path: subjects.get(path, "general knowledge") for path in wanted}
 
 
-def _split(source: Source, settings: MultipleChoice, split: str, tally: RowCounts) -> Iterator[Row]:
+def _split(
+    source: Source, settings: MultipleChoice, split: str, tally: RowCounts, unused: dict[str, None]
+) -> Iterator[Row]:
+    """`unused` gains the columns that are no part of a question."""
+    known = known_columns(settings.columns)
     rows: Iterator[tuple[str, Row, str]]
     if source.kind != "files":
-        hub = Data(path=source.path, split=split, subset="all" if settings.task == "mmlu" else None)
-        rows = ((place, row, "general knowledge") for place, row in read_rows(source, hub, KNOWN, tally))
+        hub = Data(
+            path=source.path, split=split, subset=settings.subset or ("all" if settings.task == "mmlu" else None)
+        )
+        rows = ((place, row, "general knowledge") for place, row in read_rows(source, hub, known, tally))
     else:
         files = _files(source, settings, split)
         rows = chain.from_iterable(
-            [(f"{path}, {place}", row, subject) for place, row in _file_rows(path, tally)]
+            [(f"{path}, {place}", row, subject) for place, row in _file_rows(path, known, tally)]
             for path, subject in files.items()
         )
     # Answers such as "2" may be meant as indices, or as the text of a choice.
     all_are_choices, misread = True, None
-    for place, row, subject in rows:
+    for place, written, subject in rows:
         try:
-            question = _question(row, subject)
+            layout = layout_of(row := lowered(written), settings.columns)
+            question = to_question(row, layout, subject)
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
         if not settings.subjects or question["subject"] in settings.subjects:
             yield question
-        given = as_text(respell(row)["answer"], "answer").strip()
-        all_are_choices &= given.isdigit() and given in question["choices"]
+        unused |= {name: None for name in written if name.strip().lower() not in layout.used}
+        given = given_answer(row, layout)
+        all_are_choices &= given.isdigit() and given in question["choices"] and not has_labels(row, layout)
         misread = misread or (question["choices"][question["answer"]] != given and place)
     if all_are_choices and misread:
         raise UserError(f"{misread}: each answer could be an index or a choice's text. Give the right one's letter.")
@@ -137,10 +121,11 @@ def _split(source: Source, settings: MultipleChoice, split: str, tally: RowCount
 
 def prepare_questions(source: Source, settings: MultipleChoice, output: Path) -> dict[str, Any]:
     tally = RowCounts()
-    questions = list(_split(source, settings, settings.split, tally))
+    unused: dict[str, None] = {}
+    questions = list(_split(source, settings, settings.split, tally, unused))
     found = {question["subject"] for question in questions}
     for subject in set(settings.subjects or []) - found:
-        everything = _split(source, settings.model_copy(update={"subjects": None}), settings.split, RowCounts())
+        everything = _split(source, settings.model_copy(update={"subjects": None}), settings.split, RowCounts(), {})
         raise UserError(
             f"{source.path} has no subject '{subject}'. {suggest(subject, {q['subject'] for q in everything})}"
         )
@@ -148,6 +133,6 @@ def prepare_questions(source: Source, settings: MultipleChoice, output: Path) ->
         raise UserError(f"{source.path} has no questions. A folder needs files such as test/anatomy_test.csv.")
     has_examples = source.kind == "files" or settings.task == "mmlu" or settings.shots
     write_jsonl(output / "questions.jsonl", questions)
-    write_jsonl(output / "examples.jsonl", _split(source, settings, "dev", tally) if has_examples else [])
+    write_jsonl(output / "examples.jsonl", _split(source, settings, "dev", tally, unused) if has_examples else [])
     tally.rows_read = len(questions)
-    return {"shape": "multiple choice", **tally.report()}
+    return {"shape": "multiple choice", **tally.report(), "unused_columns": list(unused)}

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from fairl_steps.core.settings.base import Names, Untracked, key, problem
+from fairl_steps.core.settings.base import Names, Settings, Untracked, key, problem
 from fairl_steps.core.settings.rewards import Reward, RewardList
 from fairl_steps.core.settings.tasks import TASKS, Evaluation, Generative, OnRows
 
@@ -111,6 +111,17 @@ class LmEval(Evaluation):
         return self
 
 
+class QuestionColumns(Settings):
+    """Where a multiple-choice set has each part of a question. A dot leads into a mapping, as in `choices.text`."""
+
+    question: str | None = key(None, "The question.")
+    choices: Names | None = key(None, "One column that holds them all, or a list of one for each.", min_length=1)
+    answer: str | None = key(None, "The right choice's letter, label, number or text.")
+    numbered_from: Literal[0, 1] | None = key(None, "The number of the first choice. Default: 0.")
+    context: str | None = key(None, "A passage that stands before the question.")
+    subject: str | None = key(None, "What the scores are grouped by.")
+
+
 @TASKS.register
 class MultipleChoice(Evaluation):
     """Your own questions, scored as MMLU's are."""
@@ -122,6 +133,8 @@ class MultipleChoice(Evaluation):
     task: Literal["multiple_choice"]
     path: Annotated[str, Untracked] = key(..., "A file of questions, a folder in MMLU's layout, or a Hub id.")
     revision: Annotated[str | None, Untracked] = key(None, "Hub branch, tag or commit. Pinned when first seen.")
+    subset: str | None = key(None, "Subset of a Hub dataset, such as `ARC-Challenge`.")
+    columns: QuestionColumns | None = key(None, "See [columns](#columns). Default: the layout is recognised.")
     split: Literal["test", "validation"] = key("test", "The questions to score, in a folder or on the Hub.")
     subjects: Names | None = key(None, "Default: all.", min_length=1)
     shots: int = key(0, "Solved examples before each question, from the `dev` split.", ge=0, le=5)

@@ -39,6 +39,13 @@ class Prepare(Step):
     leads_to_models = True
 
     @classmethod
+    def is_changed_by_fixes(cls, spec: Spec) -> bool:
+        """Version 2 honours masks of turns, reads tool calls and more columns rightly, and ends all lines alike."""
+        from fairl_steps.prepare.fixes import would_change
+
+        return would_change(spec.store / spec.id)
+
+    @classmethod
     def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
         planner.data[name] = add_rows(planner, planner.config.data[name], section, name)
         planner.plan.links[f"data/{name}"] = planner.data[name].id

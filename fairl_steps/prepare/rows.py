@@ -11,12 +11,14 @@ import numpy as np
 from fairl_steps.core.errors import UserError, suggest
 from fairl_steps.core.progress import say
 from fairl_steps.core.settings.sources import Data
+from fairl_steps.core.text import NOT_TEXT
 from fairl_steps.lib.data.media import without_binary
 from fairl_steps.lib.data.messages import as_turns
 from fairl_steps.lib.data.readers import read_rows
+from fairl_steps.lib.data.remarks import remark_on
 from fairl_steps.lib.data.roles import ROLES, Converter
+from fairl_steps.lib.data.shapes import FURTHER_COLUMNS
 from fairl_steps.lib.data.stored import INDEX, ORIGIN, Columns, Writer
-from fairl_steps.lib.data.text_files import NOT_TEXT
 from fairl_steps.lib.data.values import MAX_ROW_BYTES, Dropped, Row, RowCounts, check_nesting, too_large
 from fairl_steps.prepare.jobs import PrepareSpec
 from fairl_steps.prepare.responses import response_rows, roles_of
@@ -67,8 +69,8 @@ def held_out(prompts: np.ndarray, groups: np.ndarray | None, wanted: int) -> np.
 def prepare_rows(spec: PrepareSpec, settings: Data) -> dict[str, Any]:
     made, tally, columns = settings.responses, RowCounts(), Columns()
     convert = Converter(settings.model_copy(update={"columns": roles_of(made)}) if made else settings)
-    respell = convert.respell
-    rows = response_rows(spec, made, tally) if made else read_rows(spec.source, settings, set(respell.expected), tally)
+    respell, known = convert.respell, set(convert.respell.expected) | FURTHER_COLUMNS
+    rows = response_rows(spec, made, tally) if made else read_rows(spec.source, settings, known, tally)
     prompts, groups = array("Q"), array("Q")
     seen: set[int] = set()
     spool = spec.work / "rows.jsonl"
@@ -82,6 +84,7 @@ def prepare_rows(spec: PrepareSpec, settings: Data) -> dict[str, Any]:
                 row = convert(read := respell(read))
                 roles = {role: row[role] for role in ROLES if role in row}
                 row = without_binary(row, roles, bool(convert.mapped) or settings.roles is not None, tally.notes)
+                remark_on(row, convert.unused, tally)
                 read = convert.as_named(read)
                 if settings.group and settings.group not in read:
                     raise UserError(
@@ -133,4 +136,6 @@ def prepare_rows(spec: PrepareSpec, settings: Data) -> dict[str, Any]:
         writer.close()
     sizes = {"train": int((~validation).sum()), "validation": int(validation.sum())}
     shape = "responses" if made else convert.shape and convert.shape.name
-    return {"shape": shape, **tally.report(), **sizes, "columns": list(columns.types)}
+    unused = {"unused_columns": [] if made else list(convert.unused)}
+    warnings = [f"{count:,} {warning}." for warning, count in tally.warnings.items()]
+    return {"shape": shape, **tally.report(), **sizes, "columns": list(columns.types), **unused, "warnings": warnings}

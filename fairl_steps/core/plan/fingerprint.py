@@ -18,6 +18,7 @@ from fairl_steps.core.settings.training import Stage
 VERSIONS: dict[str, int] = {
     **dict.fromkeys(["sft", "dpo", "kto", "reward", "grpo", "gspo", "ppo"], 2),
     **dict.fromkeys(["merge", "inference", "scores", "evaluation"], 2),
+    **dict.fromkeys(["data", "questions", "overlap", "report"], 2),
 }
 FIRST_DEFAULTS = Path(__file__).with_name("first_defaults.json")
 

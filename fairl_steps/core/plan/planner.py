@@ -99,8 +99,8 @@ class Planner:
         own = {"name": name, "step": step.name, "id": artifact, "version": version, "where": self.document.locate(*key)}
         spec = spec_class.model_validate(defaults | fields | own)
         outdated = False
-        if version > 1 and not forced and not _has_begun(spec):
-            outdated = self._keep_older_result(step, spec, kind, ingredients, formerly)
+        if version > 1 and not _has_begun(spec):
+            outdated = self._keep_older_result(step, spec, kind, ingredients, formerly, forced)
         artifact = spec.id
 
         models = spec.models()
@@ -125,8 +125,12 @@ class Planner:
         kind: str,
         ingredients: dict[str, object],
         formerly: Iterable[dict[str, object]],
+        forced: bool,
     ) -> bool:
-        """Gives a spec the id of an older version that has a result or saved work. Returns whether that is outdated."""
+        """Gives a spec the id of an older version that has a result or saved work. Returns whether that is outdated.
+
+        A forced job that no fix changes keeps that id too, so that what follows it stays if it comes out the same.
+        """
         for former in chain([{}], formerly):
             for version in range(spec.version - 1, 0, -1):
                 older = spec.model_copy(
@@ -135,7 +139,7 @@ class Planner:
                 if not _has_begun(older):
                     continue
                 outdated = step.is_changed_by_fixes(older)
-                if outdated and self.config.rebuild_outdated:
+                if outdated and (forced or self.config.rebuild_outdated):
                     return False
                 spec.version, spec.id = older.version, older.id
                 return outdated

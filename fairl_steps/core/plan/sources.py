@@ -49,7 +49,10 @@ class Sources:
     def _hash(self, path: Path) -> str:
         if not path.is_file():
             raise UserError(_missing(path))
-        return self.hashes.of(path)
+        content = self.hashes.of(path)
+        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+            raise UserError(f"{path} is a Git LFS pointer, and not the file itself. Run `git lfs pull` there.")
+        return content
 
     def folder(self, location: str) -> dict[str, str]:
         if not Path(location).is_dir():

@@ -15,7 +15,10 @@ FORMATS = {
     ".xlsx": "xlsx",
     ".txt": "text",
 }
+COMPRESSED = (".gz", ".zst", ".bz2", ".xz")
+TEXT_FORMATS = ("json", "csv", "tsv", "text")
 
 
 def format_of(path: Path) -> str | None:
-    return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    name = Path(path.name.lower())
+    return FORMATS.get((Path(name.stem) if name.suffix in COMPRESSED else name).suffix)

@@ -95,7 +95,7 @@ class Data(Settings):
     group: str | None = key(None, "Column whose rows stay on one side of the split. Equal prompts always do.")
     deduplicate: bool = key(False, "Drop rows that repeat an earlier one.")
     limit: int | None = key(None, "Read only the first N rows.", ge=1)
-    encoding: str | None = key(None, "Text encoding, such as `cp1252`. Default: UTF-8, or UTF-16 with a BOM.")
+    encoding: str | None = key(None, "Encoding of text that is not UTF-8, UTF-16 or UTF-32, such as `cp1252`.")
     separator: str | None = key(None, "Separator of a CSV file. Default: detected.", min_length=1, max_length=1)
     sheet: str | None = key(None, "Sheet of a workbook that has several.")
     text_rows: Literal["line", "paragraph", "file"] = key("line", "What makes one row of a plain text file.")
@@ -108,6 +108,10 @@ class Data(Settings):
         of_files = ["path", "split", "subset", "revision", "columns", "template", "prompt", "completion", "text"]
         of_files += ["roles", "system", "group", "encoding", "separator", "sheet", "text_rows"]
         self.refuse(of_files, self.responses is None, "with `responses`, whose prompts stay as they were asked")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise problem(f"there is no encoding called '{self.encoding}'. Try cp1252.", "encoding") from None
         if self.validation >= 1 and not self.validation.is_integer():
             raise problem("must be a share below 1, or a whole number of rows.", "validation")
         self.refuse(["group"], self.validation > 0, "without `validation`")

@@ -7,15 +7,16 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Self
 
 from fairl_steps.core.errors import UserError, brief
 from fairl_steps.core.settings.sources import Data
-from fairl_steps.lib.data.chat_template import ChatTemplate
+from fairl_steps.lib.data.chat_template import TEMPLATE_VARIABLES, ChatTemplate
 from fairl_steps.lib.data.endings import endings_of
 from fairl_steps.lib.data.messages import (
+    UNTRAINED,
     Message,
-    Tools,
     as_turns,
     before_reply,
     conversation,
@@ -23,6 +24,7 @@ from fairl_steps.lib.data.messages import (
     says_nothing,
 )
 from fairl_steps.lib.data.stored import RAW
+from fairl_steps.lib.data.tool_calls import Tools
 from fairl_steps.lib.data.values import Dropped, Row
 
 if TYPE_CHECKING:
@@ -51,6 +53,19 @@ def _holds(text: str, piece: str) -> bool:
     return piece.strip() in text or any(_letters(spelling) in _letters(text) for spelling in spellings)
 
 
+def _untrained(message: Message, written: str) -> list[list[int]]:
+    """The stretches of a message's content that are not learned, as places in what the template has written for it."""
+    if UNTRAINED not in message:
+        return []
+    content = message["content"]
+    if (found := written.rfind(content.strip())) < 0:
+        raise UserError(
+            "only a part of this reply is to be learned, but the chat template rewrites it. Mark all or none."
+        )
+    shift, end = found - (len(content) - len(content.lstrip())), found + len(content.strip())
+    return [[min(max(place + shift, found), end) for place in span] for span in message[UNTRAINED]]
+
+
 class Chat:
     """A tokenizer with its chat template, if it has one. `published_stops` are the model's own end tokens."""
 
@@ -75,6 +90,17 @@ class Chat:
         chat.notes = notes
         return chat
 
+    def _for_row(self, row: Row) -> Self:
+        if all(row.get(column) is None for column in TEMPLATE_VARIABLES):
+            return self
+        chat = copy.copy(self)
+        chat.template = self.template.for_row(row)
+        source = str(self.tokenizer.chat_template)
+        for name in chat.template.variables:
+            if name not in source or f"{{%- set {name} = " in source.partition("\n")[0]:
+                self.notes[f"rows whose '{name}' is unused, since the template lacks it or the config sets it"] += 1
+        return chat
+
     def render(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
         return self.template.render(messages, tools, ask)
 
@@ -95,6 +121,16 @@ class Chat:
                 return whole[len(start) :]
         return self.encode(text)
 
+    def marked(self, prompt: str, text: str, untrained: list[list[int]]) -> tuple[list[int], list[bool]]:
+        """As `continuation`, and whether each token is learned. No token spans an end of the `untrained` stretches."""
+        ids: list[int] = []
+        learned: list[bool] = []
+        for number, (start, end) in enumerate(pairwise([0, *chain.from_iterable(untrained), len(text)])):
+            tokens = self.continuation(prompt + text[:start], text[start:end]) if start < end else []
+            ids += tokens
+            learned += [number % 2 == 0] * len(tokens)
+        return ids, learned
+
     def is_plain(self, row: Row, data: Data) -> bool:
         """Whether a row is joined as it is, without the chat template."""
         if data.chat and not row.get(RAW) and self.tokenizer.chat_template:
@@ -111,7 +147,9 @@ class Chat:
 
     def opening(self, row: Row, data: Data, reply: str | list[Message] | None = None) -> list[Message]:
         """A row's messages with its system prompt, followed by `reply`. Text that would forge a turn is caught here."""
-        messages = conversation(row) + as_turns(reply or [], "assistant")
+        # A row may hold both a whole chat and, for its last reply, a pair.
+        asked = row | {"messages": None} if reply is not None and row.get("prompt") else row
+        messages = conversation(asked) + as_turns(reply or [], "assistant")
         if data.special_tokens != "allow" and (found := self.special.search(repr([messages, row.get("tools")]))):
             if data.special_tokens == "drop":
                 raise Dropped("holds a special token")
@@ -136,7 +174,7 @@ class Chat:
         if self.is_plain(row, data):
             return self.encode_plain(row["prompt"])
         messages = self.opening(row, data)
-        return self.encode(self.ask(before_reply(messages), row.get("tools")))
+        return self.encode(self._for_row(row).ask(before_reply(messages), row.get("tools")))
 
     def sequences(self, row: Row, data: Data, reply: str | list[Message] | None) -> list[Sequence]:
         """A row with `reply` marked for training, or with each of the assistant's turns if `reply` is None.
@@ -153,13 +191,19 @@ class Chat:
         messages = self.opening(row, data, reply)
         first = 0 if reply is None else len(messages) - len(as_turns(reply, "assistant"))
         sequences: list[Sequence] = []
+        chat = self._for_row(row)
         for turn in range(first, len(messages)):
-            if messages[turn]["role"] != "assistant" or messages[turn].get("weight") == 0 or turn == 0:
+            if messages[turn]["role"] != "assistant":
+                continue
+            if messages[turn].get("weight") == 0 or turn == 0:
+                self.notes[
+                    "replies that " + ("are marked not to be learned" if turn else "open a chat, not trained on")
+                ] += 1
                 continue
             if says_nothing(messages[turn : turn + 1]):
                 self.notes["empty replies, not trained on"] += 1
                 continue
-            sequence = self._exchange(messages[: turn + 1], row.get("tools"))
+            sequence = chat._exchange(messages[: turn + 1], row.get("tools"))
             if sequences and sequence.ids[: len(sequences[-1].ids)] == sequences[-1].ids:
                 earlier = sequences.pop()
                 sequence.trained[: len(earlier.ids)] = earlier.trained
@@ -184,20 +228,23 @@ class Chat:
         self._check_kept(messages[-1:], None, whole[max(0, parting - 16) :])
         if (reasoning := reasoning_of(messages[-1])) and not _holds(whole[max(0, parting - 16) :], reasoning):
             self.notes[REASONING_LEFT_OUT] += 1
-        reply = self.continuation(prompt, whole[parting:])
+        reply, learned = self.marked(prompt, whole[parting:], _untrained(messages[-1], whole[parting:]))
         ending = self.endings.of_calls if messages[-1].get("tool_calls") else self.end_of_turn
         if ending in reply:
             reply = reply[: len(reply) - reply[::-1].index(ending)]
         elif not (self.endings.in_template and reply and reply[-1] in self.tokenizer.added_tokens_decoder):
             reply.append(ending)
-        return Sequence.of(self.encode(prompt), reply)
+        sequence = Sequence.of(self.encode(prompt), reply)
+        start = len(sequence.ids) - len(reply)
+        sequence.trained[start:] = [*learned, True][: len(reply)]
+        return sequence
 
     def scored(self, row: Row, data: Data, reply: str | list[Message]) -> list[int]:
         """A prompt and its reply as a reward model reads them: the whole chat, as `apply_chat_template` gives it."""
         if self.is_plain(row, data):
             return self.sequences(row, data, reply)[0].ids
         messages = self.opening(row, data, reply)
-        text = self.render(messages, row.get("tools"))
+        text = self._for_row(row).render(messages, row.get("tools"))
         self._check_kept([turn for turn in messages[:-1] if turn["role"] != "assistant"] + messages[-1:], None, text)
         return self.encode(text)
 

@@ -1,23 +1,28 @@
 """A model's chat template. Templates want their messages spelled in different ways, which sample chats find out."""
 
+import copy
 import json
 import os
 import re
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from jinja2 import TemplateError
 
-from fairl_steps.lib.data.messages import REASONING_KEYS, Message, Tools, reasoning_of, with_arguments_as_text
-from fairl_steps.lib.data.values import Dropped
+from fairl_steps.core.errors import UserError, brief
+from fairl_steps.lib.data.messages import REASONING_KEYS, Message, reasoning_of
+from fairl_steps.lib.data.tool_calls import Tools, with_arguments_as_text
+from fairl_steps.lib.data.values import Dropped, Row, parsed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # Some templates print today's date, which would make every day's tokens differ.
 TEMPLATE_DATE = datetime(2024, 7, 26)
+# The columns that hold variables for the template.
+TEMPLATE_VARIABLES = ("chat_template_kwargs", "enable_thinking")
 
 QUESTION: Message = {"role": "user", "content": "Hi"}
 ANSWER: Message = {"role": "assistant", "content": "Bye"}
@@ -43,9 +48,27 @@ def _dated(template: str) -> str:
     return re.sub(call, lambda found: json.dumps(TEMPLATE_DATE.strftime(found[2])), template)
 
 
+def assignment(name: str, value: object) -> str:
+    """Jinja that sets a template's variable."""
+    if not name.isidentifier():
+        raise UserError(f"{brief(name)} is not the name of a template variable.")
+    return f"{{%- set {name} = {json.dumps(value)} %}}"
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.tokenizer = tokenizer
+        self.variables: dict[str, object] = {}
+
+    def for_row(self, row: Row) -> Self:
+        """With the template variables that a row gives."""
+        given = parsed(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+        if not isinstance(given, dict):
+            raise UserError(f"'chat_template_kwargs' should be an object, but is {brief(given)}.")
+        variables = {"enable_thinking": row.get("enable_thinking")} | given
+        template = copy.copy(self)
+        template.variables = {name: value for name, value in variables.items() if value is not None}
+        return template
 
     def render(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
         """Raises `Dropped` if the template fails."""
@@ -85,12 +108,22 @@ class ChatTemplate:
         spelled = [_spelled(message, as_parts, calls) for message in messages]
         try:
             template = _dated(self.tokenizer.get_chat_template(tools=tools))
+            if "<tool_response>" in template:
+                spelled = list(map(_without_result_tags, spelled))
+            template = "".join(assignment(*variable) for variable in self.variables.items()) + template
             text: str = self.tokenizer.apply_chat_template(
                 spelled, tools=tools, chat_template=template, add_generation_prompt=ask, tokenize=False
             )
         except (TemplateError, TypeError, ValueError, AttributeError) as error:
             raise Dropped(f"the chat template fails: {error}") from None
         return text
+
+
+def _without_result_tags(message: Message) -> Message:
+    """For a template that writes them itself."""
+    text = message["content"] if message["role"] == "tool" and isinstance(message["content"], str) else ""
+    inside = re.fullmatch(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", text, re.DOTALL)
+    return message | {"content": inside[1]} if inside else message
 
 
 def _spelled(message: Message, as_parts: bool, calls: CallSpelling) -> Message:

@@ -10,7 +10,7 @@ from fairl_steps.core.settings.sources import Data
 from fairl_steps.core.specs import DataRef
 from fairl_steps.lib.data.chat import Chat, Sequence
 from fairl_steps.lib.data.messages import Message, says_nothing
-from fairl_steps.lib.data.stored import ORIGIN, RAW, own_columns
+from fairl_steps.lib.data.stored import ORIGIN, RAW, UNTRAINED_TEXT, own_columns
 from fairl_steps.lib.data.values import Dropped, Row, RowCounts
 
 TOO_LONG = "longer than max_length"
@@ -131,6 +131,12 @@ def demonstration(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[
         raise Dropped("labelled as a bad reply")
     if label == "0" and not row.get("text"):
         chat.notes["trained on although their label is 0; a label of false would drop them"] += 1
+    if row.get(UNTRAINED_TEXT) is not None:
+        # Such a text holds its own markup and end token. Its first token cannot be predicted.
+        ids, learned = chat.marked("", row["text"], row[UNTRAINED_TEXT])
+        if not any(learned[1:]):
+            raise Dropped("no segment to train on")
+        return [Example(fitted([Sequence(ids, [False, *learned[1:]])], chat, encoding))]
     if row.get("text"):
         ids = [*chat.encode_plain(row["text"]), chat.tokenizer.eos_token_id]
         # Windows overlap by one token, since a window's first token is not predicted.

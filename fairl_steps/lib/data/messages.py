@@ -1,87 +1,148 @@
-"""Chats in the spellings of OpenAI, ShareGPT and Anthropic, turned into the messages that chat templates take."""
+"""Turns chats, as OpenAI, Anthropic, ShareGPT and others spell them, into the messages that chat templates take."""
 
 import json
+import math
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from fairl_steps.core.errors import UserError, brief, suggest
-from fairl_steps.lib.data.values import as_text
+from fairl_steps.lib.data.tool_calls import to_tool_call
+from fairl_steps.lib.data.values import as_text, parsed
 
 Message = dict[str, Any]
-Tools = list[Message] | None
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
+    **dict.fromkeys(["assistant", "gpt", "model", "bot", "function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["tool", "observation", "observations", "function", "ipython"], "tool"),
+    **dict.fromkeys(["tool_response", "function_response"], "tool"),
 }
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# Each tool's name for whether a turn is learned. A message has it as `weight`.
+WEIGHT_KEYS = ("weight", "loss", "train", "training", "loss_weight", "loss_mask", "loss_scale")
+# The key of a message's stretches of content that are not learned, each as [start, end].
+UNTRAINED = "untrained"
 TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
-def parsed(value: Any, name: str) -> Any:
-    """A structure that a table, or OpenAI's format, holds as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        raise UserError(f"'{name}' should hold JSON, with double quotes, but is {brief(value)}.") from None
+def _take_weight(fields: dict[str, Any], name: str) -> float | None:
+    weights = []
+    for key in WEIGHT_KEYS:
+        if (value := fields.pop(key, None)) is not None:
+            try:
+                weights.append(float({"true": 1, "false": 0}.get(str(value).lower(), value)))
+            except (TypeError, ValueError):
+                raise UserError(
+                    f"'{name}' has `{key}: {brief(value)}`, which should be true, false or a number."
+                ) from None
+    return math.prod(weights) if weights else None
 
 
-def _content(value: Any, name: str) -> str:
+@dataclass
+class Parts:
+    """What a message's content holds."""
+
+    # Each text, with its own weight if it has one.
+    texts: list[tuple[str, float | None]] = field(default_factory=list)
+    reasoning: str = ""
+    calls: list[Any] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(text for text, _ in self.texts)
+
+
+def _parts(value: Any, name: str) -> Parts:
     if not isinstance(value, list):
-        return as_text(value, name)
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
-        raise UserError(f"'{name}' has a part that is not text: {brief(value)}. Only text can be trained on.")
-    return "".join(part["text"] for part in value)
+        return Parts([(as_text(value, name), None)])
+    parts = Parts()
+    for given in value:
+        part = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {"text": given}
+        kind = part.get("type", "text")
+        held = next((part[key] for key in ("text", "value", "content", kind) if key in part), None)
+        if kind in ("tool_use", "tool_call"):
+            parts.calls.append(part if kind == "tool_use" else held)
+        elif kind == "tool_result":
+            identifier = {"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}
+            parts.results.append({"role": "tool", "content": _parts(held, name).text} | identifier)
+        elif kind in ("reasoning", "thinking"):
+            parts.reasoning += _parts(held, name).text
+        elif kind not in ("text", "input_text", "output_text", "refusal") and "text" not in part:
+            raise UserError(f"'{name}' has a part that is not text: {brief(given)}. Only text can be trained on.")
+        elif held is None:
+            raise UserError(f"'{name}' has a part of the type text without the key `text`: {brief(given)}.")
+        else:
+            parts.texts.append((as_text(held, name), _take_weight(part, name)))
+    return parts
 
 
-def to_tool_call(call: Any, name: str) -> Message:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise UserError(f"'{name}' has a tool call without a name: {brief(call)}.")
-    arguments = parsed(function.get("arguments") or {}, f"{name}: arguments")
-    identifier = {"id": call["id"]} if call.get("id") else {}
-    return {**identifier, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _weights(fields: dict[str, Any], parts: Parts, name: str) -> Message:
+    """What a message says of which of it is learned: nothing, if all of it is."""
+    weight = _take_weight(fields, name)
+    learned = [flag for text, own in parts.texts for flag in [(weight if own is None else own) != 0] * len(text)]
+    for span in parsed(fields.pop("train_detail", []), name):  # axolotl's, which include their end.
+        try:
+            for place in range(len(learned))[span["begin_offset"] : span["end_offset"] + 1]:
+                learned[place] = bool(span["train"])
+        except (TypeError, KeyError):
+            raise UserError(
+                f"'{name}' has a `train_detail` without `begin_offset`, `end_offset` and `train`."
+            ) from None
+    if len(set(learned)) == 2:
+        flags = "".join("1" if flag else "0" for flag in learned)
+        return {UNTRAINED: [list(run.span()) for run in re.finditer("0+", flags)]}
+    if learned and learned[0] != (weight != 0):
+        weight = float(learned[0])
+    return {} if weight is None else {"weight": int(weight) if weight in (0, 1) else weight}
 
 
-def _message(turn: Any, name: str) -> Message:
+def _messages(turn: Any, name: str) -> tuple[str, list[Message]]:
+    """A turn's role as it was written, and its messages. Anthropic's format has tools' results inside a user's turn."""
     fields = {key.lower(): value for key, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
     speaker = fields.pop("role", None) or fields.pop("from", None)
-    if speaker is None or not fields.keys() & {"content", "value", "tool_calls", "function_call"}:
+    if speaker is None or not fields.keys() & {"content", "value", "tool_calls", "function_call", "refusal"}:
         raise UserError(f"'{name}' should be a message with a role and content, but is {brief(turn)}.")
     speaker = str(speaker).strip().lower()
     if speaker not in ROLES:
         raise UserError(f"'{name}' has the role '{speaker}'. {suggest(speaker, set(ROLES.values()))}")
-    content = _content(fields.pop("content", fields.pop("value", None)), name)
+    content = next((fields.pop(key) for key in ("content", "value", "refusal") if key in fields), None)
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
-    if speaker == "function_call":
+    if speaker in ("function_call", "tool_call"):
         calls, content = content, ""
-    message = {"role": ROLES[speaker], "content": content, **fields}
-    if calls:
-        calls = parsed(calls, name)
-        message["tool_calls"] = [to_tool_call(call, name) for call in (calls if isinstance(calls, list) else [calls])]
-    return message
+    if ROLES[speaker] == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False)
+    parts, calls = _parts(content, name), parsed(calls, name) if calls else []
+    weights = _weights(fields, parts, name)
+    if weights == {"weight": int(ROLES[speaker] == "assistant")}:  # As it would be anyway.
+        weights = {}
+    fields |= {key: _parts(fields[key], name).text for key in REASONING_KEYS if isinstance(fields.get(key), list)}
+    message = {"role": ROLES[speaker], "content": parts.text, **fields, **weights}
+    if parts.reasoning:
+        message["reasoning_content"] = parts.reasoning
+    if calls := [*(calls if isinstance(calls, list) else [calls]), *parts.calls]:
+        message["tool_calls"] = [to_tool_call(call, name) for call in calls]
+    return speaker, parts.results if parts.results and not parts.text else [*parts.results, message]
 
 
 def to_messages(value: Any, name: str) -> list[Message]:
     value = parsed(value, name) if value else []
-    turns = value if isinstance(value, list) else [value]
-    return [_message(turn, f"{name}[{number}]") for number, turn in enumerate(turns)]
+    messages: list[Message] = []
+    for number, turn in enumerate(value if isinstance(value, list) else [value]):
+        speaker, found = _messages(turn, f"{name}[{number}]")
+        # ms-swift gives each of a reply's calls a turn of its own.
+        if speaker == "tool_call" and messages and messages[-1]["role"] == "assistant":
+            messages[-1].setdefault("tool_calls", []).extend(found[0].get("tool_calls", []))
+        else:
+            messages += found
+    return messages
 
 
 def text_or_messages(value: Any, name: str) -> str | list[Message]:
     in_a_cell = isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|from)"\s*:|\[\s*\{\s*"content".*"role"', value)
     return to_messages(value, name) if in_a_cell or isinstance(value, list | dict) else as_text(value, name)
-
-
-def to_tools(value: Any) -> list[Message] | None:
-    tools = parsed(value, "tools") if value else None
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise UserError(f"'tools' should be a list of tools, but is {brief(tools)}.")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools or []] or None
 
 
 def from_transcript(text: str) -> list[Message] | None:
@@ -118,12 +179,6 @@ def simplified(value: str | list[Message], role: str) -> str | list[Message]:
 
 def reasoning_of(message: Message) -> str:
     return next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), "")
-
-
-def with_arguments_as_text(call: Message) -> Message:
-    """A tool call as OpenAI's API has it."""
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def says_nothing(value: str | list[Message]) -> bool:

@@ -7,19 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from fairl_steps.core.errors import Outage, UserError, suggest
-from fairl_steps.core.settings.formats import FORMATS, format_of
+from fairl_steps.core.settings.formats import COMPRESSED, FORMATS, format_of
 from fairl_steps.core.settings.sources import Data
 from fairl_steps.core.specs import Source
+from fairl_steps.core.text import check_expansion
 from fairl_steps.lib.data import tables, text_files
-from fairl_steps.lib.data.values import Binary, Number, Row, RowCounts, check_expansion
+from fairl_steps.lib.data.values import Binary, Number, Row, RowCounts, Struct
 
+PACKED_TOO = f"; a compressed text file may have {', '.join(COMPRESSED)} after that"
 Rows = Iterator[tuple[str, Row]]
 
 
 def _plain(value: Any) -> Any:
     """An Arrow value as JSON can hold it."""
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
+        return Struct({name: _plain(item) for name, item in value.items()})
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, decimal.Decimal):
@@ -90,7 +92,7 @@ def read_file(path: Path, settings: Data, known: set[str], tally: RowCounts) -> 
             path, settings.encoding, settings.separator, lambda cells: tables.known_cells(cells, known), tally
         )
         return tables.under_header(records, path, known, tally, ragged=False)
-    raise UserError(f"{path}: the name does not tell its format. End it with one of {', '.join(FORMATS)}.")
+    raise UserError(f"{path}: the name does not tell its format. End it with one of {', '.join(FORMATS)}{PACKED_TOO}.")
 
 
 def read_rows(source: Source, settings: Data, known: set[str], tally: RowCounts) -> Rows:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from fairl_steps.core.errors import UserError
-from fairl_steps.lib.data.messages import Message, to_tool_call
+from fairl_steps.lib.data.messages import Message
+from fairl_steps.lib.data.tool_calls import to_tool_call
 from fairl_steps.lib.data.values import Row
 
 

@@ -10,8 +10,9 @@ from fairl_steps.core.errors import UserError
 from fairl_steps.core.progress import warn
 from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.data.chat_template import CALL, FUNCTION, TOOLS
-from fairl_steps.lib.data.messages import Message, Tools, to_tool_call
+from fairl_steps.lib.data.messages import Message
 from fairl_steps.lib.data.replies import THINK_TAGS, THINKING, ParsedReply, Thinking
+from fairl_steps.lib.data.tool_calls import Tools, to_tool_call
 
 # The `tool_calls` field of a response template, as Transformers' parser takes it.
 CallForm = dict[str, Any]

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from fairl_steps.core.errors import UserError, brief, suggest
 from fairl_steps.core.settings.sources import Data, Role
+from fairl_steps.lib.data.chat_template import TEMPLATE_VARIABLES
 from fairl_steps.lib.data.messages import (
     as_turns,
     from_transcript,
@@ -12,15 +13,16 @@ from fairl_steps.lib.data.messages import (
     simplified,
     text_or_messages,
     to_messages,
-    to_tools,
 )
 from fairl_steps.lib.data.readers import Spelling
-from fairl_steps.lib.data.shapes import SHAPE_COLUMNS, Shape, fitting
+from fairl_steps.lib.data.shapes import ALIASES, SHAPE_COLUMNS, Shape, fitting, further_shape
 from fairl_steps.lib.data.stored import RAW, SHADOWED
 from fairl_steps.lib.data.templates import BUILT_IN, Template
+from fairl_steps.lib.data.tool_calls import drop_undeclared_nulls, to_tools
 from fairl_steps.lib.data.values import Dropped, Row, as_text
 
 ROLES: tuple[str, ...] = get_args(Role)
+TURNS = ("messages", "prompt", "completion", "chosen", "rejected")
 EXTRAS = ("system", "tools", "answer", "label")
 # A role that the user has mapped rules these out, unless they are mapped too.
 EXCLUDES = {
@@ -30,6 +32,22 @@ EXCLUDES = {
     "completion": ("messages", "text", "chosen", "rejected"),
     "chosen": ("messages", "text", "completion"),
 }
+
+
+class Watched(dict[str, Any]):
+    """A row that remembers which of its columns were asked for. A shape finds them in any letter case."""
+
+    def __init__(self, row: Row) -> None:
+        super().__init__({name.strip().lower(): value for name, value in row.items()} | row)
+        self.asked: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.asked.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.asked.add(name)
+        return super().get(name, default)
 
 
 class Converter:
@@ -48,6 +66,8 @@ class Converter:
         self.respell = Spelling([*self.named, *ROLES, *sorted(SHAPE_COLUMNS)])
         self.shape: Shape | None = None
         self.answer_type: type | None = None
+        # The columns that no role has been made of, in the order in which they were met.
+        self.unused: dict[str, None] = {}
 
     def _recognise(self, row: Row) -> Shape:
         if (named := self.settings.roles) is not None:
@@ -58,6 +78,8 @@ class Converter:
         complete = complete or (
             "prompt" in self.mapped and [shape.columns for shape in fits] == [{"chosen", "rejected"}]
         )
+        if not self.mapped & EXCLUDES.keys() and (further := further_shape(row, fits)):
+            return further
         if len(fits) == 1 and not complete and not (fits[0].last_resort and self.mapped & EXCLUDES.keys()):
             return fits[0]
         if self.mapped & EXCLUDES.keys():
@@ -75,7 +97,7 @@ class Converter:
         return {name: row[proper[name]] for name in self.named if proper[name] in row} | row
 
     def __call__(self, read: Row) -> Row:
-        first, row = self.shape is None, self.as_named(read)
+        first, row = self.shape is None, Watched(self.as_named(read))
         self.shape = self.shape or self._recognise(read)
         if self.shape.last_resort and self.shape not in (fits := fitting(read)) and fits:
             raise UserError(
@@ -83,21 +105,27 @@ class Converter:
             )
         for role, column in self.settings.columns.items():
             if column not in row and (first or role not in EXTRAS):
-                raise UserError(f"`columns.{role}` names '{column}', which this row lacks. {suggest(column, row)}")
+                raise UserError(f"`columns.{role}` names '{column}', which this row lacks. {suggest(column, read)}")
         if missing := sorted(self.shape.columns - row.keys() - {"input"}):
-            have = ", ".join(row)
+            have = ", ".join(read)
             raise UserError(
                 f"'{missing[0]}' is missing. The first row has the shape {self.shape.name}; this has {have}."
             )
         extras = EXTRAS if self.settings.roles is None else ()
-        roles = {role: row[role] for role in extras if role in row} | self.shape.roles(row)
+        aliases = {} if self.mapped or self.system or not extras else ALIASES
+        roles = {role: row[name] for name, role in aliases.items() if name in row and role not in row}
+        roles |= {role: row[role] for role in extras if role in row} | self.shape.roles(row)
         ruled_out = {name for role in self.mapped for name in EXCLUDES.get(role, ())}
         roles = {name: value for name, value in roles.items() if name not in ruled_out}
         roles |= {role: row.get(column) for role, column in self.settings.columns.items()}
-        roles |= {role: template.fill(row) for role, template in self.templates.items()}
+        roles |= {role: template.fill(self.as_named(read)) for role, template in self.templates.items()}
         if self.system and not roles.get("system"):
-            roles["system"] = self.system.fill(row)
+            roles["system"] = self.system.fill(self.as_named(read))
         roles = self._normalized(roles)
+        used = {name.lower() for name in (*row.asked - ruled_out, *self.named, *TEMPLATE_VARIABLES)}
+        self.unused |= {
+            name: None for name, value in read.items() if name.strip().lower() not in used and value not in (None, "")
+        }
         others = {f"{SHADOWED}{k}" if k in ROLES else k: v for k, v in read.items() if k not in roles or roles[k] != v}
         return roles | others
 
@@ -114,6 +142,8 @@ class Converter:
             roles["messages"] = to_messages(roles["messages"], "messages")
         if roles.keys() & {"chosen", "rejected"}:
             _split_pair(roles, own_prompt="prompt" in self.mapped)
+        turns = [turn for value in map(roles.get, TURNS) if isinstance(value, list) for turn in value]
+        drop_undeclared_nulls(turns, roles.get("tools"))
         # Where the user has said that these are pairs, two texts with no common beginning are compared whole.
         whole_texts = self.settings.roles is not None and roles.get(RAW) and not roles["prompt"].strip()
         if not roles.keys() & {"prompt", "messages", "text"}:
@@ -155,6 +185,8 @@ def _split_pair(roles: Row, own_prompt: bool) -> None:
             return
         chosen, rejected = transcripts
     chosen, rejected = as_turns(chosen, "assistant"), as_turns(rejected, "assistant")
+    if chosen[1:] and rejected[:1] and chosen[0]["role"] != "assistant" == rejected[0]["role"]:
+        rejected = chosen[:-1] + rejected  # A whole chat, and another last reply.
     if any(turns and turns[0]["role"] != "assistant" for turns in (chosen, rejected)):
         if chosen[:-1] != rejected[:-1]:
             raise Dropped("the sides differ before the last turn")

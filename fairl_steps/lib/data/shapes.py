@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from fairl_steps.core.errors import UserError, brief
-from fairl_steps.lib.data.messages import Message, parsed
-from fairl_steps.lib.data.values import Row, as_text
+from fairl_steps.lib.data.messages import Message, text_or_messages, to_messages
+from fairl_steps.lib.data.stored import UNTRAINED_TEXT
+from fairl_steps.lib.data.values import Dropped, Row, as_text, parsed
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,9 @@ def _turns(*texts: Any) -> list[Message]:
     return [{"role": "assistant" if n % 2 else "user", "content": text} for n, text in enumerate(texts)]
 
 
-def _alpaca(**replies: str) -> Callable[[Row], Row]:
+def _alpaca(asked: tuple[str, ...] = ("instruction", "input", "context"), **replies: str) -> Callable[[Row], Row]:
     def roles(row: Row) -> Row:
-        parts = [as_text(row.get(name), name) for name in ("instruction", "input", "context")]
+        parts = [as_text(row.get(name), name) for name in asked]
         prompt: Any = "\n\n".join(part for part in parts if part.strip())
         if history := parsed(row.get("history") or [], "history"):
             if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
@@ -82,12 +84,64 @@ def _question_and_answer(row: Row) -> Row:
     return {"prompt": question, "answer": answer}
 
 
+def _chat(row: Row) -> Row:
+    """ms-swift's chats for pretraining are a reply alone."""
+    messages = to_messages(row.get("messages"), "messages")
+    is_text = len(messages) == 1 and messages[0].keys() == {"role", "content"} and messages[0]["role"] == "assistant"
+    return {"text": messages[0]["content"]} if is_text else {"messages": row.get("messages")}
+
+
+def _conversation(row: Row) -> Row:
+    turns = parsed(row.get("conversation"), "conversation")
+    if isinstance(turns, list) and all(isinstance(turn, dict) and "human" in turn for turn in turns):
+        texts = [turn.get(side) for turn in turns for side in ("human", "assistant")]
+        turns = _turns(*(texts if texts and texts[-1] else texts[:-1]))
+    return {"messages": turns}
+
+
+def _with_rejected(column: str) -> Callable[[Row], Row]:
+    """A chat whose turns after the last question are chosen, and other turns for the same place."""
+
+    def roles(row: Row) -> Row:
+        messages, rejected = to_messages(row.get("messages"), "messages"), text_or_messages(row.get(column), column)
+        asked = max((number for number, turn in enumerate(messages, 1) if turn["role"] == "user"), default=0)
+        if column == "rejected_messages":
+            if rejected[:asked] != messages[:asked]:
+                raise Dropped("the sides differ before the last question's end")
+            rejected = rejected[asked:]
+        return {"messages": messages, "prompt": messages[:asked], "chosen": messages[asked:], "rejected": rejected}
+
+    return roles
+
+
+def _ranked(row: Row) -> Row:
+    try:
+        ranked = sorted(parsed(row.get("answers"), "answers"), key=lambda one: one["rank"])
+        return {"prompt": row.get("prompt"), "chosen": ranked[0]["answer"], "rejected": ranked[-1]["answer"]}
+    except (LookupError, TypeError):  # Any other column of that name.
+        return {"prompt": row.get("prompt")}
+
+
+def _segments(row: Row) -> Row:
+    segments = parsed(row.get("segments"), "segments")
+    if not (
+        isinstance(segments, list) and all(isinstance(s, dict) and {"text", "label"} <= s.keys() for s in segments)
+    ):
+        raise UserError(f"'segments' should be a list of objects with `text` and `label`, but is {brief(segments)}.")
+    texts = [as_text(segment["text"], "segments") for segment in segments]
+    spans = [[end - len(text), end] for text, end in zip(texts, accumulate(map(len, texts)), strict=True)]
+    return {
+        "text": "".join(texts),
+        UNTRAINED_TEXT: [s for s, one in zip(spans, segments, strict=True) if not one["label"]],
+    }
+
+
 PAIR = {"chosen": "chosen", "rejected": "rejected"}
 SHAPES = [
     renaming("prompt and completion", prompt="prompt", completion="completion"),
     renaming("prompt and response", prompt="prompt", completion="response"),
     renaming("input and output", prompt="input", completion="output"),
-    renaming("messages", messages="messages"),
+    Shape("messages", {"messages"}, _chat),
     renaming("preference pairs", False, prompt="prompt", **PAIR),
     renaming("preference pairs", False, prompt="question", **PAIR),
     renaming("preference pairs", False, prompt="messages", **PAIR),
@@ -112,7 +166,42 @@ SHAPES = [
     Shape("PaddleNLP prompts", {"src"}, _paddle, True),
     renaming("text", True, text="text"),
 ]
+PROMPTS_AND_COMPLETIONS = [
+    ("question", "response"), ("question", "completion"), ("prompt", "output"), ("prompt", "generation"),
+    ("problem", "solution"), ("input", "target"), ("inputs", "targets"), ("article", "summary"),
+    ("message_1", "message_2"), ("chosen", "completion"),
+]  # fmt: skip
+# Columns such as `query` or `summary` stand in many datasets by chance. So one of these counts only where it reads
+# every column that a shape above would, and more. Where several fit, the first does.
+FURTHER_SHAPES = [
+    Shape("ms-swift preferences", {"messages", "rejected_response"}, _with_rejected("rejected_response")),
+    Shape("ms-swift preferences", {"messages", "rejected_messages"}, _with_rejected("rejected_messages")),
+    Shape(
+        "ms-swift preferences",
+        {"query", "response", "rejected_response"},
+        _alpaca(("query",), chosen="response", rejected="rejected_response"),
+    ),
+    Shape("query and response", {"query", "response"}, _alpaca(("query",), completion="response")),
+    Shape("conversation", {"conversation"}, _conversation),
+    renaming("pairs with an implicit prompt", chosen="chosen_messages", rejected="rejected_messages"),
+    renaming("preference pairs", False, prompt="input", **PAIR),
+    Shape(
+        "Alpaca preferences",
+        {"instruction", "chosen_response", "rejected_response"},
+        _alpaca(chosen="chosen_response", rejected="rejected_response"),
+    ),
+    Shape("ranked answers", {"prompt", "answers"}, _ranked),
+    Shape("Alpaca", {"instruction", "completion"}, _alpaca(completion="completion")),
+    Shape("Alpaca", {"instruction", "revision"}, _alpaca(completion="revision")),
+    *(renaming("two columns", prompt=asked, completion=reply) for asked, reply in PROMPTS_AND_COMPLETIONS),
+    renaming("messages", messages="completion"),
+    renaming("prompts", prompt="query"),
+    Shape("segments", {"segments"}, _segments),
+]
 SHAPE_COLUMNS = {column for shape in SHAPES for column in shape.columns} | {"context", "history", "sort"}
+FURTHER_COLUMNS = {column for shape in FURTHER_SHAPES for column in shape.columns} - SHAPE_COLUMNS
+# Other tools' names for the columns that may stand beside any shape.
+ALIASES = {"system_prompt": "system", "kto_tag": "label", "functions": "tools"}
 
 
 def fitting(columns: Collection[str]) -> list[Shape]:
@@ -120,3 +209,10 @@ def fitting(columns: Collection[str]) -> list[Shape]:
     fits = [shape for shape in SHAPES if shape.columns <= set(columns)]
     fits = [shape for shape in fits if not shape.last_resort] or fits
     return [shape for shape in fits if not any(shape.columns < other.columns for other in fits)]
+
+
+def further_shape(row: Row, fits: list[Shape]) -> Shape | None:
+    """One that reads more of a row than the shapes that fit it. Its columns may be written in any letter case."""
+    columns = {name.strip().lower() for name in row}
+    read = {column for shape in fits for column in shape.columns}
+    return next((shape for shape in FURTHER_SHAPES if read < shape.columns <= columns), None)

@@ -16,8 +16,12 @@ from fairl_steps.lib.data.values import Row
 
 # Columns that preparation adds: the row's position and origin, and whether it is text that no chat template may wrap.
 INDEX, ORIGIN, RAW = "_index", "_origin", "_raw"
+# The stretches of a raw text that are not learned, each as [start, end].
+UNTRAINED_TEXT = "_untrained"
 # An input column is kept under this prefix when a role of the same name has another value.
 SHADOWED = "_input_"
+# In samples.jsonl: the index of an earlier row with the same question.
+REPEATS = "repeats_index"
 NATIVE = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
@@ -87,7 +91,7 @@ def task_rows(store: Path, data: DataRef, task: OnRows) -> list[Row]:
 
 def own_columns(row: Row) -> Row:
     """A row without what preparation added for fairl's own use."""
-    added = (INDEX, ORIGIN, RAW)
+    added = (INDEX, ORIGIN, RAW, UNTRAINED_TEXT)
     return {name: value for name, value in row.items() if name not in added and not name.startswith(SHADOWED)}
 
 
@@ -99,4 +103,4 @@ def input_columns(row: Row) -> dict[str, Any]:
 
 def is_first_sample(line: Row) -> bool:
     """Whether a line of samples.jsonl or responses.jsonl is the first for its question."""
-    return not line.get("sample") or "response" not in line
+    return line.get(REPEATS) is None and (not line.get("sample") or "response" not in line)

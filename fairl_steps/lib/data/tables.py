@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from fairl_steps.core.errors import UserError, brief, suggest
-from fairl_steps.lib.data.text_files import lines, open_text
-from fairl_steps.lib.data.values import MAX_ROW_BYTES, Row, RowCounts, Unclear, check_expansion, too_large
+from fairl_steps.core.text import check_expansion, open_text
+from fairl_steps.lib.data.text_files import lines
+from fairl_steps.lib.data.values import MAX_ROW_BYTES, Row, RowCounts, Unclear, too_large
 
 # Each record's cells, with the line on which it begins.
 Records = Iterator[tuple[int, list[str]]]
@@ -24,7 +25,7 @@ class QuoteError(UserError):
 
 def _parse(path: Path, encoding: str | None, **dialect: Any) -> Records:
     csv.field_size_limit(MAX_ROW_BYTES)
-    with open_text(path, encoding, newline="") as file:
+    with open_text(path, encoding) as file:
         reader, line = csv.reader(lines(file, path), strict=True, **dialect), 1
         try:
             for cells in reader:

@@ -1,68 +1,25 @@
-"""Opens text files whatever their compression and encoding, and reads JSON and plain text from them as a stream."""
+"""Reads JSON and plain text as a stream."""
 
-import codecs
-import gzip
-import io
 import json
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from fairl_steps.core.errors import UserError, brief
-from fairl_steps.lib.data.values import MAX_NESTING, MAX_ROW_BYTES, Number, Row, check_expansion, too_large
-
-BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-NOT_TEXT = "Save the file as UTF-8, or set `encoding`; Windows often writes cp1252."
+from fairl_steps.core.text import TextFile, open_text
+from fairl_steps.lib.data.values import MAX_NESTING, MAX_ROW_BYTES, Number, Row, too_large
 
 
-class _BoundedGzip(gzip.GzipFile):
-    def read1(self, size: int = -1) -> bytes:
-        data = super().read1(size)
-        check_expansion(self.name, self.fileobj.tell(), self.tell())  # type: ignore[union-attr]
-        return data
-
-
-@contextmanager
-def open_text(path: Path, encoding: str | None = None, newline: str | None = None) -> Iterator[TextIO]:
-    """Bytes that do not decode become lone surrogates, so that the error can later name their row."""
-    with path.open("rb") as probe:
-        zipped = probe.read(2) == b"\x1f\x8b"
-    try:
-        with _BoundedGzip(path) if zipped else path.open("rb") as binary:
-            start = binary.read(256)
-            binary.seek(0)
-            encoding = next((name for bom, name in BOMS.items() if start.startswith(bom)), encoding)
-            if encoding is None and (b"\0" in start or start.startswith(b"PK\x03\x04")):
-                raise UserError(
-                    f"{path} is not UTF-8 text. If it is UTF-16, set `encoding: utf-16-le`; else check its name."
-                )
-            try:
-                text = io.TextIOWrapper(binary, encoding or "utf-8", "surrogateescape", newline)  # type: ignore[type-var]
-            except LookupError:
-                raise UserError(f"there is no encoding called '{encoding}'. Try utf-8, cp1252 or utf-16.") from None
-            yield text
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path} is a damaged or unfinished gzip file ({error}). Copy it again.") from None
-    except UnicodeError:
-        raise UserError(f"{path} is not {encoding} text. {NOT_TEXT}") from None
-
-
-def lines(file: TextIO, path: Path) -> Iterator[str]:
+def lines(file: TextFile, path: Path) -> Iterator[str]:
     number = 0
     while line := file.readline(MAX_ROW_BYTES + 1):
         number += 1
         if len(line) > MAX_ROW_BYTES:
             raise too_large(f"{path}, line {number}")
+        if number == 1 and "\0" in line:
+            raise UserError(f"{path} is not text. If it is a workbook or a Parquet file, give it that ending.")
         yield line
 
 
@@ -97,7 +54,7 @@ DECODER = json.JSONDecoder(parse_float=Number, parse_constant=_constant, object_
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 
 
-def _json_values(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
+def _json_values(file: TextFile, path: Path) -> Iterator[tuple[int, Any]]:
     """Each element of a top-level array, or else each value of a sequence such as JSON Lines, with its line."""
     text, at, line, ended = "", 0, 1, False
     in_array: bool | None = None

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fairl_steps.core.errors import UserError, brief
+from fairl_steps.core.progress import printable
 
 Row = dict[str, Any]
 
 MAX_ROW_BYTES = 16 << 20
 MAX_NESTING = 50
-MAX_EXPANSION = 200
-ALWAYS_EXPANDABLE = 64 << 20
 
 
 class Number(float):
@@ -28,6 +27,10 @@ class Number(float):
 
 class Unclear(str):
     """A spreadsheet cell that shows something other than what it stores."""
+
+
+class Struct(dict[str, Any]):
+    """A mapping from Parquet or a Hub dataset. It has every key that any row has, as None where this one had none."""
 
 
 class Binary(str):
@@ -52,6 +55,8 @@ class RowCounts:
     dropped: Counter[str] = field(default_factory=Counter)
     first_dropped: dict[str, str] = field(default_factory=dict)
     notes: Counter[str] = field(default_factory=Counter)
+    # Notes on what was meant to change the training, and does not.
+    warnings: Counter[str] = field(default_factory=Counter)
 
     def drop(self, reason: str, place: str) -> None:
         self.dropped[reason] += 1
@@ -71,7 +76,10 @@ def describe(report: dict[str, Any]) -> str:
     lines = [f"kept {report['rows_kept']:,} of {report['rows_read']:,} rows"]
     for reason, count in report["dropped"].items():
         lines.append(f"  dropped {count:,}: {reason} (first at {report['first_dropped'][reason]})")
-    return "\n".join(lines + [f"  note: {note} ({count:,})" for note, count in report["notes"].items()])
+    lines += [f"  note: {note} ({count:,})" for note, count in report["notes"].items()]
+    if unused := report.get("unused_columns"):
+        lines.append(f"  unused columns, which the model never sees: {', '.join(unused)}")
+    return printable("\n".join(lines))
 
 
 def as_text(value: object, name: str) -> str:
@@ -89,19 +97,22 @@ def as_text(value: object, name: str) -> str:
     raise UserError(f"'{name}' should be text, but is {brief(value)}.")
 
 
+def parsed(value: Any, name: str) -> Any:
+    """A structure that a table, or OpenAI's format, holds as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise UserError(f"'{name}' should hold JSON, with double quotes, but is {brief(value)}.") from None
+
+
 def check_nesting(value: Any, depth: int = 0) -> None:
     if depth > MAX_NESTING:
         raise UserError(f"this row is nested more than {MAX_NESTING} deep, which is the limit.")
     for item in value.values() if isinstance(value, dict) else value:
         if isinstance(item, dict | list):
             check_nesting(item, depth + 1)
-
-
-def check_expansion(name: object, packed: int, unpacked: int) -> None:
-    if unpacked > max(ALWAYS_EXPANDABLE, MAX_EXPANSION * packed):
-        raise UserError(
-            f"{name} unpacks to over {MAX_EXPANSION} times its size, which is the limit. Unpack it yourself."
-        )
 
 
 def too_large(place: str) -> UserError:

@@ -14,17 +14,10 @@ from fairl_steps.core.progress import Progress, say
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.services import Endpoint, expand
 from fairl_steps.core.specs import Spec
-from fairl_steps.lib.data.messages import (
-    Message,
-    as_turns,
-    before_reply,
-    conversation,
-    reasoning_of,
-    to_tool_call,
-    with_arguments_as_text,
-)
+from fairl_steps.lib.data.messages import UNTRAINED, Message, as_turns, before_reply, conversation, reasoning_of
 from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.stored import ORIGIN
+from fairl_steps.lib.data.tool_calls import to_tool_call, with_arguments_as_text
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.http import Client
 
@@ -34,7 +27,8 @@ OPTIONAL = {name: name for name in ("top_p", "top_k", "min_p", "repetition_penal
 
 def _on_the_wire(message: Message) -> Message:
     calls = list(map(with_arguments_as_text, message.get("tool_calls", [])))
-    return message | ({"tool_calls": calls} if calls else {})
+    spoken = {name: value for name, value in message.items() if name not in ("weight", UNTRAINED)}
+    return spoken | ({"tool_calls": calls} if calls else {})
 
 
 def _body(endpoint: Endpoint, settings: Sampling, row: Row) -> dict[str, Any]:

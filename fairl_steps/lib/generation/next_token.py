@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fairl_steps.core.settings.generation import Sampling
-from fairl_steps.lib.data.messages import Tools
+from fairl_steps.lib.data.tool_calls import Tools
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Loads tokenizers and plain weights."""
 
-import json
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -20,6 +19,7 @@ from fairl_steps.core.progress import warn
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.core.store.artifacts import MANIFEST
 from fairl_steps.lib.data.chat import Chat
+from fairl_steps.lib.data.chat_template import assignment
 from fairl_steps.lib.models import hardware, quantization
 from fairl_steps.lib.models.classes import has_score_head, model_class, without_weights
 from fairl_steps.lib.models.families import is_wrapper, tower_names
@@ -57,7 +57,7 @@ def load_chat(model: ModelRef) -> Chat:
             warn(f"the chat template of {model.root.path} has no variable '{name}', so setting it has no effect.")
             continue
         # Written into the template, so that the exported model reads chats as it did in training.
-        tokenizer.chat_template = f"{{%- set {name} = {json.dumps(value)} %}}{tokenizer.chat_template}"
+        tokenizer.chat_template = assignment(name, value) + tokenizer.chat_template
     tokenizer.add_tokens([transformers.AddedToken(token, normalized=False) for token in model.added_tokens])
     if model.pad_token and model.pad_token not in tokenizer.get_vocab():
         raise UserError(f"`pad_token` is '{model.pad_token}', which is not a token of {model.root.path}.")

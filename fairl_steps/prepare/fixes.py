@@ -1,0 +1,42 @@
+"""Tells whether rows that version 1 prepared would come out otherwise today, from what they hold."""
+
+import re
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+# Larger files are not searched at every plan, and count as changed.
+MOST_BYTES = 256 << 20
+# Columns that version 1 passed on without acting on them.
+NEWLY_READ = re.compile(
+    "tools?|functions|rejected_.*|kto_tag|system_prompt|chat_template_kwargs|enable_thinking|images?|videos?|audios?"
+)
+# In a column of JSON: tool calls, masks of turns, refusals, binary values and carriage returns.
+IN_JSON = r""""(tool\w*|function\w*|observation|loss\w*|train\w*|weight|refusal)"|<bytes>|\\r"""
+IN_TEXT = "\r|<bytes>"
+
+
+def _holds_a_mark(file: Path) -> bool:
+    parquet = pq.ParquetFile(file)
+    size = sum(parquet.metadata.row_group(number).total_byte_size for number in range(parquet.num_row_groups))
+    if size > MOST_BYTES or any(map(NEWLY_READ.fullmatch, parquet.schema_arrow.names)):
+        return True
+    for batch in parquet.iter_batches():
+        for column in batch.columns:
+            is_json = column.type == pa.json_()
+            if is_json or column.type == pa.string():
+                found = pc.match_substring_regex(column.storage if is_json else column, IN_JSON if is_json else IN_TEXT)
+                if pc.any(found).as_py():
+                    return True
+    return False
+
+
+def would_change(folder: Path) -> bool:
+    try:
+        if (questions := folder / "questions.jsonl").exists():
+            return b"\\r" in questions.read_bytes()
+        return any(map(_holds_a_mark, folder.glob("*.parquet")))
+    except (OSError, pa.ArrowException):  # It is damaged, and will be made again.
+        return False

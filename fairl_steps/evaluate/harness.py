@@ -64,7 +64,7 @@ def evaluate(spec: TaskSpec, settings: LmEval) -> Scored:
     is_mean = all(isinstance(value, int | float) for value in values) and math.isclose(fmean(values), own[chosen])
     scores = list(map(float, values)) if is_mean else None
     error = own.get(f"{metric}_stderr,{kept}")
-    interval = [own[chosen] - Z * error, own[chosen] + Z * error] if isinstance(error, float) else None
+    interval = [own[chosen] - Z * error, own[chosen] + Z * error] if isinstance(error, float) and error else None
     summary = {"metric": metric, "n": len(samples), metric: own[chosen], "interval": interval}
     if scores:
         summary |= accuracy(scores) if set(scores) <= {0, 1} else mean(metric, scores)

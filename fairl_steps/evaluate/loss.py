@@ -5,6 +5,7 @@ import math
 from fairl_steps.core.files import hash_value
 from fairl_steps.core.progress import say
 from fairl_steps.evaluate.held_out import held_out_sequences
+from fairl_steps.evaluate.repeats import Questions
 from fairl_steps.evaluate.statistics import Scored, mean
 from fairl_steps.evaluate.tasks import Loss
 from fairl_steps.infer import task_runtime
@@ -24,16 +25,19 @@ def evaluate(spec: TaskSpec, settings: Loss) -> Scored:
     model, budget = task_runtime.load_model(spec), task_runtime.budget_of(spec)
     log_probs = parts.in_parts(spec, groups, ROWS_PER_PART, "row", lambda part: log_likelihoods(model, part, budget))
     sums, tokens = [-sum(values) for values in log_probs], [sum(sum(s.trained[1:]) for s in group) for group in groups]
-    loss, usual = sum(sums) / sum(tokens), sum(tokens) / len(rows)
-    # The loss is a ratio of two sums over rows. To first order, it varies as the mean of these does.
-    scores = [loss + (total - loss * count) / usual for total, count in zip(sums, tokens, strict=True)]
     samples = [
         input_columns(row) | {"index": row[INDEX], "loss": total / count, "tokens": count}
         for row, total, count in zip(rows, sums, tokens, strict=True)
     ]
-    summary = mean("loss", scores) | {"higher_is_better": False, "perplexity": math.exp(loss), "tokens": sum(tokens)}
+    questions = Questions([[sequence.ids, sequence.trained] for sequence in group] for group in groups)
+    questions.mark(samples)
+    distinct = [samples[first] for first, *_ in questions.positions]
+    sums, tokens = questions.means(sums), [sample["tokens"] for sample in distinct]
+    loss, usual = sum(sums) / sum(tokens), sum(tokens) / len(tokens)
+    # The loss is a ratio of two sums over rows. To first order, it varies as the mean of these does.
+    scores = [loss + (total - loss * count) / usual for total, count in zip(sums, tokens, strict=True)]
+    summary = mean("loss", scores, (0, math.inf)) | questions.summary | {"dropped": report["dropped"]}
+    summary |= {"higher_is_better": False, "perplexity": math.exp(loss), "tokens": sum(tokens)}
     # A loss per token means something else under another tokenizer.
-    basis = hash_value([[row[INDEX] for row in rows], tokens])
-    return Scored(
-        summary | {"dropped": report["dropped"]}, samples, scores, basis, [sample["loss"] for sample in samples]
-    )
+    basis = hash_value([[sample["index"] for sample in distinct], tokens])
+    return Scored(summary, samples, scores, basis, [sample["loss"] for sample in distinct])

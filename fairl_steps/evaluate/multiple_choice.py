@@ -4,11 +4,11 @@ from collections import defaultdict
 from statistics import fmean
 from string import ascii_uppercase
 
-from fairl_steps.core.progress import warn
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.specs import EndpointRef
 from fairl_steps.evaluate.mmlu_categories import CATEGORY
 from fairl_steps.evaluate.questions import encode_question, load_questions, options, put_question
+from fairl_steps.evaluate.repeats import Questions
 from fairl_steps.evaluate.statistics import Scored, accuracy
 from fairl_steps.evaluate.tasks import MultipleChoice
 from fairl_steps.infer import task_runtime
@@ -31,7 +31,12 @@ Examples = dict[str, list[Row]]
 def evaluate(spec: TaskSpec, settings: MultipleChoice) -> Scored:
     questions, examples = load_questions(spec.store / spec.data.id, settings)
     samples = (_written if settings.only_generates else _likeliest)(spec, settings, questions, examples)
-    return Scored(_summary(samples, settings), samples, [int(sample["correct"]) for sample in samples])
+    # MMLU repeats a few questions, and its published scores count every row.
+    distinct = Questions(range(len(questions)) if settings.task == "mmlu" else (q | {"index": 0} for q in questions))
+    distinct.mark(samples)
+    scores = distinct.means([sample["correct"] for sample in samples])
+    subjects = [samples[first]["subject"] for first, *_ in distinct.positions]
+    return Scored(_summary(samples, scores, subjects, settings) | distinct.summary, samples, scores)
 
 
 def _likeliest(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], examples: Examples) -> list[Row]:
@@ -81,15 +86,17 @@ def _sample(question: Row, log_probs: list[float], truncated: bool, settings: Mu
     return question | graded | {"correct": best == question["answer"], "logprobs": log_probs, "truncated": truncated}
 
 
-def _summary(samples: list[Row], settings: MultipleChoice) -> Row:
-    def grouped(names: list[str]) -> dict[str, Row]:
-        scores = defaultdict(list)
-        for name, sample in zip(names, samples, strict=True):
-            scores[name].append(sample["correct"])
-        return {name: accuracy(values) for name, values in scores.items()}
+def _summary(samples: list[Row], scores: list[float], subject_names: list[str], settings: MultipleChoice) -> Row:
+    """`scores` and `subject_names` have an entry for each distinct question."""
 
-    subjects = grouped([sample["subject"] for sample in samples])
-    summary = accuracy([sample["correct"] for sample in samples]) | {
+    def grouped(names: list[str]) -> dict[str, Row]:
+        groups = defaultdict(list)
+        for name, score in zip(names, scores, strict=True):
+            groups[name].append(score)
+        return {name: accuracy(values) for name, values in groups.items()}
+
+    subjects = grouped(subject_names)
+    summary = accuracy(scores) | {
         "macro_accuracy": fmean(subject["accuracy"] for subject in subjects.values()),
         "mode": "chat" if settings.chat else "plain",
         "protocol": settings.protocol,
@@ -99,8 +106,7 @@ def _summary(samples: list[Row], settings: MultipleChoice) -> Row:
     }
     if settings.only_generates:
         summary["unparsed"] = sum(sample["prediction"] is None for sample in samples)
+        summary["cut_off"] = sum(sample["finish_reason"] == "length" for sample in samples)
     if settings.task == "mmlu":
-        summary["categories"] = grouped([CATEGORY.get(sample["subject"], "unknown") for sample in samples])
-    if summary["truncated"]:
-        warn(f"{summary['truncated']} prompts were longer than the model can read, and lost their beginning.")
+        summary["categories"] = grouped([CATEGORY.get(name, "unknown") for name in subject_names])
     return summary

@@ -1,11 +1,14 @@
 """What a task gives back, and scores with their 95% intervals."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, stdev
 from typing import Any
 
 Z = NormalDist().inv_cdf(0.975)
+# The lowest and the highest that a score can be.
+Bounds = tuple[float, float]
 
 
 @dataclass
@@ -21,18 +24,44 @@ class Scored:
     own_scores: list[float] | None = None
 
 
-def mean(metric: str, scores: list[float]) -> dict[str, Any]:
-    """With Student's interval, which one question cannot give."""
+def apparent_bounds(values: Collection[float]) -> Bounds:
+    """A reward does not say what it can give. Most give 0 to 1, -1 or 1, or nothing below 0."""
+    if all(0 <= value <= 1 for value in values):
+        return 0, 1
+    if len(ends := {0, *values}) == 2 and len(values) > 1:  # Pass or fail, with a weight of its own.
+        return min(ends), max(ends)
+    if set(values) <= {-1, 1}:
+        return -1, 1
+    return 0 if min(values) >= 0 else -math.inf, math.inf
+
+
+def _wilson(share: float, n: int) -> list[float]:
+    centre = (share + Z * Z / (2 * n)) / (1 + Z * Z / n)
+    half = Z * math.sqrt(share * (1 - share) / n + Z * Z / (4 * n * n)) / (1 + Z * Z / n)
+    return [max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))]
+
+
+def _interval(scores: list[float], bounds: Bounds) -> list[float] | None:
     from scipy.stats import t
 
-    n, centre = len(scores), fmean(scores)
-    half = float(t.ppf(0.975, n - 1)) * stdev(scores) / math.sqrt(n) if n > 1 else None
-    return {
-        "metric": metric,
-        "n": n,
-        metric: centre,
-        "interval": None if half is None else [centre - half, centre + half],
-    }
+    n, centre, (low, high) = len(scores), fmean(scores), bounds
+    is_constant = math.isclose(min(scores), max(scores))
+    if 0 < high - low < math.inf and (is_constant or set(scores) <= {low, high}):
+        share = min(1.0, max(0.0, (centre - low) / (high - low)))
+        return [low + end * (high - low) for end in _wilson(share, n)]
+    if n == 1:
+        return None
+    if is_constant:  # By Wilson's interval, this share of all questions could still score something else.
+        half = _wilson(0, n)[1] * (abs(centre) or 1)
+    else:
+        half = float(t.ppf(0.975, n - 1)) * stdev(scores) / math.sqrt(n)
+    return [max(low, centre - half), min(high, centre + half)]
+
+
+def mean(metric: str, scores: list[float], bounds: Bounds | None = None) -> dict[str, Any]:
+    """With Student's interval, cut to the bounds; or Wilson's, for scores that are pass or fail or do not vary."""
+    interval = _interval(scores, bounds or apparent_bounds(scores))
+    return {"metric": metric, "n": len(scores), metric: fmean(scores), "interval": interval}
 
 
 def accuracy(scores: list[float]) -> dict[str, Any]:
@@ -40,11 +69,4 @@ def accuracy(scores: list[float]) -> dict[str, Any]:
 
     The interval is Wilson's, over questions. Samples of one question are not independent, so they do not narrow it.
     """
-    n, share = len(scores), fmean(scores)
-    centre = (share + Z * Z / (2 * n)) / (1 + Z * Z / n)
-    half = Z * math.sqrt(share * (1 - share) / n + Z * Z / (4 * n * n)) / (1 + Z * Z / n)
-    return {
-        "n": n,
-        "accuracy": share,
-        "interval": [max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))],
-    }
+    return {"n": len(scores), "accuracy": fmean(scores), "interval": _wilson(fmean(scores), len(scores))}

@@ -4,10 +4,11 @@ import pkgutil
 from typing import Any
 
 from fairl_steps.core.files import write_json, write_jsonl
-from fairl_steps.core.progress import say
+from fairl_steps.core.progress import say, warn
 from fairl_steps.core.settings.tasks import Evaluation
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.core.store.artifacts import Store
+from fairl_steps.evaluate.caveats import caveats
 from fairl_steps.evaluate.statistics import Scored
 from fairl_steps.infer import task_runtime
 from fairl_steps.infer.jobs import TaskSpec
@@ -30,6 +31,8 @@ def run(spec: TaskSpec) -> dict[str, Any]:
         "metric": "accuracy",
         "higher_is_better": True,
     } | scored.summary
+    if warnings := caveats(summary, scored.samples):
+        summary["warnings"] = warnings
     if hardware.rank() == 0:
         write_json(spec.output / "summary.json", summary)
         write_jsonl(spec.output / "samples.jsonl", scored.samples)
@@ -38,4 +41,6 @@ def run(spec: TaskSpec) -> dict[str, Any]:
         scores = {"scores": scored.scores, "basis": scored.basis, "own_scores": scored.own_scores}
         write_json(spec.output / "scores.json", scores | {"answers": [] if scored.own_scores else answers})
     say(f"{summary['metric']} {summary[summary['metric']]:.4g} on {summary['n']} questions")
+    for warning in warnings:
+        warn(warning)
     return task_runtime.details(spec)

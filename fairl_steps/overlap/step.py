@@ -10,7 +10,7 @@ from fairl_steps.core.progress import say
 from fairl_steps.core.settings.tasks import OnRows
 from fairl_steps.evaluate.questions import load_questions
 from fairl_steps.evaluate.tasks import MultipleChoice
-from fairl_steps.lib.data.messages import as_turns
+from fairl_steps.lib.data.messages import as_turns, before_reply
 from fairl_steps.lib.data.stored import ORIGIN, read_split, task_rows
 from fairl_steps.lib.data.values import Row
 from fairl_steps.overlap.jobs import OverlapSpec
@@ -31,13 +31,17 @@ def _texts(row: Row, *roles: str) -> list[str]:
     return [turn["content"] for role in roles if row.get(role) for turn in as_turns(row[role], "user")]
 
 
-def _asked(row: Row) -> str:
+def _turns(row: Row) -> list[str]:
     """What a row asks, if possible without the wording that a template has put around it."""
     for name in ("question", "problem"):
         if isinstance(row.get(name), str):
-            return str(row[name])
-    turns = as_turns(row.get("prompt") or row.get("messages") or row["text"], "user")
-    return next((turn["content"] for turn in reversed(turns) if turn["role"] == "user"), "")
+            return [row[name]]
+    turns = before_reply(as_turns(row.get("prompt") or row.get("messages") or row["text"], "user"))
+    return [turn["content"] for turn in turns if turn["role"] != "system"]
+
+
+def _asked(row: Row) -> str:
+    return "\n".join(_turns(row))
 
 
 def _runs(text: Words, length: int) -> Iterator[Words]:
@@ -66,7 +70,8 @@ class Questions:
         runs = {text[n : n + length] for n, lengths in starts for length in lengths}
         hits = Counter(number for run in runs for number in self.holders.get(run, []))
         mostly = {number for number, count in hits.items() if count > self.sizes[number] / 2}
-        return mostly | set(self.whole.get(words(_asked(row)), []))
+        wholes = {_asked(row), *_turns(row)}
+        return mostly | {number for whole in wholes for number in self.whole.get(words(whole), [])}
 
 
 def run(spec: OverlapSpec) -> dict[str, Any]:

@@ -6,12 +6,23 @@ from fairl_steps.core.files import read_json
 from fairl_steps.lib.scores.wording import Finding, difference, interval, score, table
 from fairl_steps.overlap.jobs import overlap_warning
 
+# Each summary.json, by its task and model.
+Summaries = dict[tuple[str, str], Finding]
 
-def _scores(folder: Path, evaluations: list[list[str]]) -> str:
+
+def score_warnings(summaries: Summaries) -> list[str]:
+    """A warning that several models share is given once."""
+    models: dict[tuple[str, str], list[str]] = {}
+    for (task, model), summary in summaries.items():
+        for warning in summary.get("warnings", []):
+            models.setdefault((task, warning), []).append(model)
+    return [f"{task} ({', '.join(names)}): {warning}" for (task, warning), names in models.items()]
+
+
+def _scores(summaries: Summaries) -> str:
     cells: dict[str, dict[str, str]] = {}
     headings: dict[str, str] = {}
-    for _, task, model in evaluations:
-        summary = read_json(folder / "evaluation" / task / model / "summary.json")
+    for (task, model), summary in summaries.items():
         metric = summary["metric"]
         headings[task] = f"{task} ({'' if metric == 'accuracy' else f'{metric}, '}n={summary['n']})"
         cells.setdefault(model, {})[task] = (
@@ -37,11 +48,16 @@ def summarize(folder: Path, links: list[str]) -> str:
     """Each model's scores, and where the models and responses are, for the `links` that exist under `folder`."""
     present = [link.split("/") for link in links if (folder / link).exists()]
     evaluations = [parts for parts in present if parts[0] == "evaluation" and "_snapshot-" not in parts[2]]
-    blocks = [_scores(folder, evaluations)] if evaluations else []
+    summaries = {
+        (task, model): read_json(folder / "evaluation" / task / model / "summary.json")
+        for _, task, model in evaluations
+    }
+    blocks = [_scores(summaries)] if evaluations else []
     if ["report"] in present:
         findings = read_json(folder / "report" / "findings.json")
         blocks.append(_differences(findings["comparisons"]))
         blocks.append("\n".join(f"{name} is {stage}." for name, stage in findings["best"].items()))
+    blocks.append("\n".join(f"Warning: {line}" for line in score_warnings(summaries)))
     for _, task in (parts for parts in present if parts[0] == "overlap"):
         if warning := overlap_warning(task, folder / "overlap" / task):
             blocks.append(f"Warning: {warning}")

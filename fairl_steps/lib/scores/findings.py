@@ -1,5 +1,6 @@
 """What an experiment's evaluations show: the scores, each model against its parent and base, and the gates."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,9 +39,9 @@ class Result:
 
 def measure(result: Result, other: Result) -> Finding:
     """How a model differs from another, question by question; or nothing, if their scores cannot be paired."""
-    if not (result.scores and other.scores and result.basis == other.basis):
+    if not (result.scores and len(result.scores) == len(other.scores or []) and result.basis == other.basis):
         return {}
-    measured = compare(result.scores, other.scores)
+    measured = compare(result.scores, other.scores or [])
     counted = compare(result.own_scores, other.own_scores) if result.own_scores and other.own_scores else measured
     up, down, higher = counted["up"], counted["down"], result.summary["higher_is_better"]
     sides = {"wins": up, "losses": down} if higher else {"wins": down, "losses": up}
@@ -51,16 +52,8 @@ def measure(result: Result, other: Result) -> Finding:
 def judge(comparisons: list[Finding]) -> None:
     """Corrects the p-values of what `measure` gave for their number, and keeps only the verdicts that then pass."""
     tested = [comparison for comparison in comparisons if "p" in comparison]
-    # Where no question's score differs the test cannot pass, so it does not count against the others.
-    counted = [number for number, comparison in enumerate(tested) if comparison["wins"] + comparison["losses"]]
-    corrections = dict(zip(counted, holm([tested[number]["p"] for number in counted]), strict=True))
-    for number, comparison in enumerate(tested):
-        corrected, wins, losses, n = (
-            corrections.get(number, 1.0),
-            comparison.pop("wins"),
-            comparison.pop("losses"),
-            comparison["n"],
-        )
+    for comparison, corrected in zip(tested, holm([comparison["p"] for comparison in tested]), strict=True):
+        wins, losses, n = comparison.pop("wins"), comparison.pop("losses"), comparison["n"]
         comparison |= {"corrected_p": corrected, "wins": wins, "losses": losses}
         comparison["win_rate"] = (wins + (n - wins - losses) / 2) / n
         if corrected >= LEVEL:
@@ -97,6 +90,11 @@ class Findings:
         """The best first, and equals in the order of the config."""
         return sorted(self.results[task], key=lambda model: -self.results[task][model].merit)
 
+    def leaders(self, task: str) -> list[str]:
+        """The best model, and any that tie with it."""
+        best = max(result.merit for result in self.results[task].values())
+        return [model for model, result in self.results[task].items() if math.isclose(result.merit, best)]
+
     def _comparisons(self, task: str) -> list[Finding]:
         results, ranked, found = self.results[task], self.ranked(task), []
         for model, result in results.items():
@@ -113,8 +111,8 @@ class Findings:
         result, checks = self.results[task][model], []
         metric, sign = result.summary["metric"], 1 if result.summary["higher_is_better"] else -1
         if gate.threshold is not None:
-            scores = f"scores {wording.score(result.value, metric)}"
-            limit = f"the threshold is {wording.score(gate.threshold, metric)}"
+            scores = f"scores {wording.score(result.value, metric, [gate.threshold])}"
+            limit = f"the threshold is {wording.score(gate.threshold, metric, [result.value])}"
             checks.append((result.merit >= sign * gate.threshold - 1e-12, f"{scores}, and {limit}."))
         if gate.max_drop is not None and (comparison := self.by_role.get((task, model, gate.against))):
             other = self.results[task][comparison["against"]]

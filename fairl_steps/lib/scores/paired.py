@@ -20,16 +20,24 @@ def compare(scores: list[float], others: list[float]) -> dict[str, Any]:
     one, other = np.asarray(scores, float), np.asarray(others, float)
     differences, n = one - other, len(one)
     up, down, centre = int((differences > 0).sum()), int((differences < 0).sum()), float(differences.mean())
-    interval: list[float] | None = None
-    p = _sign_test(up, down)
-    if np.isin([one, other], (0, 1)).all():
-        # Bonett and Price's interval, which keeps its coverage when few answers change.
+    both, p = np.concatenate([one, other]), _sign_test(up, down)
+    is_share = both.min() >= 0 and both.max() <= 1
+    # How far apart two scores of one question can be, as far as these show.
+    reach = 1.0 if is_share else float(np.ptp(both) or abs(both[0]))
+    if np.isin(both, (0, 1 if is_share else both[np.abs(both).argmax()])).all():
+        # Pass or fail. Bonett and Price's interval keeps its coverage when few answers change.
         gained, lost = (up + 1) / (n + 2), (down + 1) / (n + 2)
         half = Z * math.sqrt((gained + lost - (gained - lost) ** 2) / (n + 2))
-        interval = [max(-1.0, min(centre, gained - lost - half)), min(1.0, max(centre, gained - lost + half))]
-    elif np.ptp(differences) > 1e-12 * np.abs([one, other]).max():  # The t-test needs differences that vary.
+        low, high = max(-1.0, gained - lost - half) * reach, min(1.0, gained - lost + half) * reach
+    elif np.ptp(differences) > 1e-12 * np.abs(both).max():
         test = stats.ttest_rel(one, other)
-        interval, p = list(map(float, test.confidence_interval(1 - LEVEL))), float(test.pvalue)
+        (low, high), p = map(float, test.confidence_interval(1 - LEVEL)), float(test.pvalue)
+    else:
+        # The t-test needs differences that vary. By Wilson's interval, this share of questions could still differ.
+        half = reach * Z * Z / (n + Z * Z)
+        low, high = centre - half, centre + half
+    limit = 1.0 if is_share else math.inf
+    interval = [max(-limit, min(centre, low)), min(limit, max(centre, high))]
     return {"n": n, "difference": centre, "interval": interval, "p": p, "up": up, "down": down}
 
 

@@ -1,31 +1,42 @@
 """Scores and differences in words, the same in the terminal, in the report and in a gate's message."""
 
+from collections.abc import Iterable, Sequence
+from itertools import combinations
 from typing import Any
 
 Finding = dict[str, Any]
+MOST_DECIMALS = 7
 
 
-def score(value: float, metric: str) -> str:
-    return f"{value:.1%}" if metric == "accuracy" else f"{value:.3f}"
+def _written(values: Sequence[float], metric: str, signed: bool, apart_from: Iterable[float] = ()) -> list[str]:
+    """With enough decimals to tell the values from one another, from 0 and from `apart_from`."""
+    scale, least = (100, 1) if metric == "accuracy" else (1, 3)
+    marks = [value * scale for value in (*values, *apart_from, 0, *([1] if metric == "accuracy" else []))]
+    differing = [pair for pair in combinations(marks, 2) if abs(pair[0] - pair[1]) > 1e-12]
+    enough = (n for n in range(least, MOST_DECIMALS + 1) if all(round(a, n) != round(b, n) for a, b in differing))
+    form = next((f".{decimals}f" for decimals in enough), ".9g")
+    return [f"{value * scale:{'+' if signed else ''}z{form}}" for value in values]
 
 
-def interval(bounds: list[float] | None, metric: str, signed: bool = False) -> str:
-    form = ("+" if signed else "") + (".1f" if metric == "accuracy" else ".3f")
-    scale = 100 if metric == "accuracy" else 1
-    return f"[{bounds[0] * scale:{form}}, {bounds[1] * scale:{form}}]" if bounds else ""
+def score(value: float, metric: str, apart_from: Iterable[float] = ()) -> str:
+    return _written([value], metric, False, apart_from)[0] + ("%" if metric == "accuracy" else "")
+
+
+def interval(bounds: list[float] | None, metric: str) -> str:
+    return f"[{', '.join(_written(bounds, metric, False))}]" if bounds else ""
 
 
 def amount(value: float, metric: str, signed: bool = False) -> str:
-    sign = "+" if signed else ""
-    return f"{value * 100:{sign}.1f} points" if metric == "accuracy" else f"{value:{sign}.3f}"
+    return _written([value], metric, signed)[0] + (" points" if metric == "accuracy" else "")
 
 
 def difference(comparison: Finding) -> str:
     """Such as `+12.0 points [+4.1, +19.5]`."""
     if "difference" not in comparison:
         return ""
-    metric = comparison["metric"]
-    return f"{amount(comparison['difference'], metric, True)} {interval(comparison['interval'], metric, True)}".strip()
+    centre, *ends = _written([comparison["difference"], *(comparison["interval"] or [])], comparison["metric"], True)
+    unit = " points" if comparison["metric"] == "accuracy" else ""
+    return f"{centre}{unit} [{', '.join(ends)}]" if ends else centre + unit
 
 
 def table(rows: list[list[str]]) -> str:

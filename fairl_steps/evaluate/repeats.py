@@ -1,0 +1,42 @@
+"""A question that a dataset repeats counts once: its rows are further samples of it, and do not narrow an interval."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from fairl_steps.core.files import hash_value
+from fairl_steps.lib.data.messages import before_reply
+from fairl_steps.lib.data.stored import REPEATS
+from fairl_steps.lib.data.values import Row
+from fairl_steps.lib.rewards.graders import reference_answer
+
+
+def question_of(row: Row) -> object:
+    """What is asked and what is expected. Other columns, such as an id, make no other question."""
+    asked = before_reply(row["messages"]) if row.get("messages") else row.get("prompt") or row.get("text")
+    return [asked, row.get("system"), row.get("tools"), reference_answer(row)]
+
+
+class Questions:
+    """The distinct questions among an evaluation's rows, in the order in which they first appear."""
+
+    def __init__(self, questions: Iterable[object]) -> None:
+        groups: dict[str, list[int]] = {}
+        for position, question in enumerate(questions):
+            groups.setdefault(hash_value(question), []).append(position)
+        # For each question, the positions of its rows.
+        self.positions = list(groups.values())
+
+    def means(self, per_row: Sequence[float]) -> list[float]:
+        return [fmean(per_row[position] for position in positions) for positions in self.positions]
+
+    def mark(self, samples: list[Row], per_row: int = 1) -> None:
+        """Gives each line of samples.jsonl that repeats a question the `index` of its first row."""
+        for first, *others in self.positions:
+            for position in others:
+                for sample in samples[position * per_row : (position + 1) * per_row]:
+                    sample[REPEATS] = samples[first * per_row]["index"]
+
+    @property
+    def summary(self) -> dict[str, int]:
+        repeated = sum(len(positions) - 1 for positions in self.positions)
+        return {"repeated": repeated} if repeated else {}

@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,17 @@ def test_a_checkpoint_resumes_to_the_weights_of_an_unbroken_run(request, name, c
     unbroken = {k: v for k, v in load_file(f"unbroken/{name}.safetensors").items() if "vision" not in k}
     resumed = {k.replace(".language_model", "") if "qwen" in name else k: v for k, v in released.weights(name).items()}
     assert_same_weights(resumed, unbroken, 1e-6)  # Another processor rounds differently.
+
+
+def test_a_damaged_checkpoint_of_the_release_is_not_resumed(released, capsys):
+    released.config = {"name": "killed"} | yaml.safe_load(Path("killed.yaml").read_text())
+    work = released.set(stages={"sft": released.config["stages"]["sft"]}).plan().job("sft").spec.work
+    saved = bytearray((file := work / "checkpoint-3/optimizer.pt").read_bytes())
+    largest = max(zipfile.ZipFile(file).infolist(), key=lambda member: member.file_size)
+    saved[largest.header_offset + 200] ^= 0xFF
+    file.write_bytes(saved)
+    released.run()
+    assert "checkpoint-3 is damaged (optimizer.pt has changed" in capsys.readouterr().err
 
 
 def test_only_the_results_that_a_fix_changes_are_called_outdated(released):

@@ -109,6 +109,18 @@ def test_a_checkpoint_that_was_cut_short_is_passed_over(project, steps, capsys):
     assert steps[0] == 3
 
 
+def test_a_checkpoint_that_is_damaged_at_the_right_size_is_passed_over(project, steps, capsys):
+    expected = unbroken(project, steps, stage("sft", max_steps=8, save_steps=2))
+    killed_before(project, steps, 6)
+    file = project.plan().job("s").spec.work / "checkpoint-4" / "optimizer.pt"
+    with file.open("r+b") as damaged:
+        damaged.seek(file.stat().st_size // 2)
+        damaged.write(b"\xff" * 64)
+    assert_ends_as(project, expected)
+    assert f"{file.name} has changed since it was written), so the one before it is used" in capsys.readouterr().err
+    assert steps[0] == 3
+
+
 def test_a_checkpoint_of_other_data_is_not_resumed(project, steps):
     killed_before(project, steps, 3, stages={"s": stage("sft", save_steps=2)})
     project.write("rows.jsonl", [*sample_rows()[:-1], sample_rows(seed=1)[-1]])

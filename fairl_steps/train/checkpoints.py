@@ -1,11 +1,16 @@
 """Checkpoints, which exist whole or not at all, and the clock that says when to write one."""
 
+import hashlib
 import shutil
 import time
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import xxhash
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import files_under, flush_to_disk, read_json_or, write_json
@@ -13,12 +18,51 @@ from fairl_steps.core.progress import warn
 from fairl_steps.core.settings.training import Stage
 from fairl_steps.lib.models import hardware
 
+T = TypeVar("T")
 INDEX = "checkpoint.json"
 FORMAT = 1
 # Saving may take one part in this many of a run.
 WORK_PER_SAVE = 20
 # For the process to end, and for Slurm's clock to differ from ours.
 DEADLINE_MARGIN = 10
+
+
+def _checksum(path: Path) -> str:
+    """Not SHA-256, which would take longer than writing the file did."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def _is_sound_archive(path: Path) -> bool:
+    """The first release recorded no checksums, but the files that torch writes hold their own."""
+    if path.suffix not in (".pt", ".pth", ".bin"):
+        return True
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except zipfile.BadZipFile:
+        return False
+
+
+def _by_all_ranks(look: Callable[[str], T], names: list[str]) -> dict[str, T]:
+    """What `look` gives for each of the files. Each rank reads a share of them."""
+    own = names[hardware.rank() :: hardware.world_size()]
+    with ThreadPoolExecutor(8) as pool:
+        shares = hardware.gather(dict(zip(own, pool.map(look, own), strict=True)))
+    return dict(sorted(pair for share in shares for pair in share.items()))
+
+
+def _fault(folder: Path, index: dict[str, Any] | None) -> str | None:
+    if index is None:
+        return f"{INDEX} is missing or cut short"
+
+    def fault(name: str) -> str | None:
+        if not (file := folder / name).exists() or file.stat().st_size != index["files"][name]:
+            return f"{name} is missing or cut short"
+        sound = _checksum(file) == index["checksums"][name] if "checksums" in index else _is_sound_archive(file)
+        return None if sound else f"{name} has changed since it was written"
+
+    return next(filter(None, _by_all_ranks(fault, list(index["files"])).values()), None)
 
 
 @contextmanager
@@ -33,11 +77,14 @@ def all_ranks_write(folder: Path, index: dict[str, Any] | None = None) -> Iterat
         yield partial
         flush_to_disk(partial, missing_ok=True)
         hardware.barrier()
-        if hardware.rank() == 0:
-            if index is not None:
-                sizes = {file.relative_to(partial).as_posix(): file.stat().st_size for file in files_under(partial)}
-                write_json(partial / INDEX, index | {"format": FORMAT, "files": sizes})
+        if index is not None:
+            names = hardware.gather([file.relative_to(partial).as_posix() for file in files_under(partial)])[0]
+            checksums = _by_all_ranks(lambda name: _checksum(partial / name), names)
+            if hardware.rank() == 0:
+                sizes = {name: (partial / name).stat().st_size for name in names}
+                write_json(partial / INDEX, index | {"format": FORMAT, "files": sizes, "checksums": checksums})
                 flush_to_disk(partial)
+        if hardware.rank() == 0:
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
     except BaseException:
@@ -56,16 +103,12 @@ class Checkpoints:
         return sorted(self.folder.glob("checkpoint-*"), key=lambda path: int(path.name.rpartition("-")[2]))
 
     def latest(self) -> tuple[Path, dict[str, Any]] | None:
-        for path in reversed(self._all()):
+        paths = self._all()
+        for path in reversed(paths):
             index = read_json_or(path / INDEX, None)
-            sizes = index["files"] if index else {INDEX: -1}
-            cut = [
-                name
-                for name, size in sizes.items()
-                if not (path / name).exists() or (path / name).stat().st_size != size
-            ]
-            if cut:
-                warn(f"{path.name} is damaged ({cut[0]} is missing or cut short), so the one before it is used.")
+            if fault := _fault(path, index):
+                outcome = "the stage starts over" if path == paths[0] else "the one before it is used"
+                warn(f"{path.name} is damaged ({fault}), so {outcome}.")
             elif index["format"] > FORMAT:
                 raise UserError(f"{path} was written by a later version of fairl. Upgrade fairl to go on from it.")
             elif index["layout"] != self.layout:

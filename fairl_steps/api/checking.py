@@ -4,13 +4,20 @@ import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
+from pathlib import Path
 from typing import Any
 
-from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.errors import SeveralMistakes, UserError, suggest
 from fairl_steps.core.files import read_json
+from fairl_steps.core.plan.build import build_plan
 from fairl_steps.core.plan.graph import Plan
+from fairl_steps.core.plan.sources import Sources
 from fairl_steps.core.progress import quiet
+from fairl_steps.core.runtime.gpus import visible_gpus
 from fairl_steps.core.runtime.supervisor import run_here
+from fairl_steps.core.settings.document import Document
+from fairl_steps.core.settings.load import config_class
+from fairl_steps.core.settings.remainder import Remainder
 from fairl_steps.core.specs import Spec
 from fairl_steps.fetch.jobs import FetchSpec
 from fairl_steps.lib.data.values import describe
@@ -18,6 +25,8 @@ from fairl_steps.overlap.jobs import OverlapSpec, overlap_warning
 from fairl_steps.preflight.jobs import Preflight
 from fairl_steps.prepare.jobs import PrepareSpec
 from fairl_steps.train.jobs import TrainSpec
+
+SITE = Path("profiles/slurm/site.yaml")
 
 
 @dataclass
@@ -45,13 +54,15 @@ def _run_if_ready(plan: Plan, spec: Spec) -> bool:
 
 
 def check(plan: Plan) -> Iterator[Checked]:
-    """Downloads the models, prepares the data and runs the preflight checks. Raises `UserError` with every mistake."""
+    """Downloads the models, prepares the data and runs the preflight checks."""
     for spec in [job.spec for job in plan.jobs.values()]:
         if isinstance(spec, FetchSpec | PrepareSpec) and _run_if_ready(plan, spec) and isinstance(spec, PrepareSpec):
             report = read_json(spec.store / spec.id / "report.json")
             yield Checked(spec.name, f"{report['shape']}; {describe(report)}", report.get("warnings", []))
     reports: dict[str, dict[str, Any]] = {}
     for preflight in Preflight.add_checks(plan, set(plan.jobs), forced={Preflight.name}):
+        # A machine without GPUs, beside a cluster's settings, is taken for the cluster's login node.
+        preflight.site = SITE if SITE.exists() and not visible_gpus() else None
         needs = (plan.jobs[need].spec for need in plan.jobs[preflight.id].needs)
         if all(isinstance(need, FetchSpec) or plan.store.manifest(need.id) for need in needs):
             _run_if_ready(plan, preflight)
@@ -64,6 +75,27 @@ def check(plan: Plan) -> Iterator[Checked]:
         if isinstance(spec := plan.jobs[artifact].spec, OverlapSpec) and _run_if_ready(plan, spec):
             warning = overlap_warning(link.removeprefix("overlap/"), spec.store / artifact)
             yield Checked(link.replace("/", "_"), "found" if warning else "none", [warning] if warning else [])
+
+
+def check_all(document: Document) -> Iterator[Checked]:
+    """Raises `UserError` with every mistake: each part that has one is set aside, and the rest is checked again."""
+    remainder = Remainder(document)
+    shown: set[str] = set()
+    while True:
+        try:
+            config = remainder.document.validate(config_class())
+            plan = build_plan(config, remainder.document, sources=(sources := Sources.of(config)))
+            sources.save()
+            for checked in check(plan):
+                if checked.job not in shown:
+                    shown.add(checked.job)
+                    yield checked
+            break
+        except UserError as error:
+            if not remainder.set_aside(error.mistakes):
+                break
+    if remainder.mistakes:
+        raise SeveralMistakes(remainder.mistakes)
 
 
 def stage_spec(plan: Plan, name: str) -> TrainSpec:

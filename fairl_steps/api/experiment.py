@@ -19,7 +19,7 @@ from fairl_steps.core.plan.sources import Sources
 from fairl_steps.core.plan.status import JobStatus, states
 from fairl_steps.core.settings.config import Config
 from fairl_steps.core.settings.document import Document
-from fairl_steps.core.settings.load import DEFAULT_CONFIG, load_config, load_values
+from fairl_steps.core.settings.load import DEFAULT_CONFIG, config_class
 from fairl_steps.core.store.links import split_result_path
 from fairl_steps.core.workflow.request import Request
 from fairl_steps.lib.scores.wording import with_interval_columns
@@ -81,11 +81,9 @@ class Experiment:
         return f"<Experiment {' '.join([source, *self.request.assignments])}>"
 
     def settings(self) -> tuple[Config, Document]:
-        request = self.request
         with chdir(self.directory):
-            if request.values is not None:
-                return load_values(request.values, request.assignments)
-            return load_config(request.files, None, request.assignments)
+            document = self.request.document()
+            return document.validate(config_class()), document
 
     @contextmanager
     def planned(self, pin: bool = False) -> Iterator[Plan]:
@@ -124,8 +122,11 @@ class Experiment:
 
     def check(self) -> "DataFrame":
         """Go through the pipeline without training. A row for each job, with its `summary` and `warnings`."""
-        with self.planned(pin=True) as plan:
-            return data_frame(list(map(asdict, checking.check(plan))), ["job", "summary", "warnings"])
+        return data_frame(list(map(asdict, self.checked_jobs())), ["job", "summary", "warnings"])
+
+    def checked_jobs(self) -> Iterator[checking.Checked]:
+        with chdir(self.directory):
+            yield from checking.check_all(self.request.document())
 
     def job_states(self) -> list[JobStatus]:
         with self.planned() as plan:

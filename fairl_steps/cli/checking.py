@@ -15,10 +15,9 @@ from fairl_steps.core.progress import counted, printable
 def check(experiment: Experiment) -> None:
     """Find mistakes, and say what each stage would do, without training."""
     warnings = 0
-    with experiment.planned(pin=True) as plan:
-        for job in checking.check(plan):
-            print(f"{job.job}: {job.summary}", *(f"  warning: {line}" for line in job.warnings), sep="\n", flush=True)
-            warnings += len(job.warnings)
+    for job in experiment.checked_jobs():
+        print(f"{job.job}: {job.summary}", *(f"  warning: {line}" for line in job.warnings), sep="\n", flush=True)
+        warnings += len(job.warnings)
     print(f"\nNo errors, and {counted(warnings, 'warning') if warnings else 'no warnings'}.")
 
 

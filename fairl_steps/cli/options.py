@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from fairl_steps.api.experiment import Experiment
-from fairl_steps.core.errors import Failure
+from fairl_steps.core.errors import Failure, no_permission
 from fairl_steps.core.settings.load import DEFAULT_CONFIG
 from fairl_steps.core.workflow.request import Request
 
@@ -27,6 +27,8 @@ def as_command() -> Iterator[None]:
         yield
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os._exit(0)
+    except PermissionError as error:
+        sys.exit(f"error: {no_permission(error)}")
     except (Failure, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

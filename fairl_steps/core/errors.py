@@ -1,7 +1,8 @@
 """Failures that are shown as a message, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 Cause = Literal["input", "outage", "memory", "gpu_memory", "disk", "time", "interrupted", "killed", "crash"]
@@ -17,6 +18,38 @@ class UserError(Failure):
     """Bad settings or data. The message names the place, what was found and the fix."""
 
     cause = "input"
+
+    @property
+    def mistakes(self) -> list[str]:
+        return [str(self)]
+
+
+class SeveralMistakes(UserError):
+    def __init__(self, mistakes: Iterable[str]) -> None:
+        self.found = list(dict.fromkeys(mistakes))
+        super().__init__("\n".join(self.found))
+
+    @property
+    def mistakes(self) -> list[str]:
+        return self.found
+
+
+class Mistakes:
+    """Lets checks that do not depend on each other all run, so that the user sees their mistakes in one round."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.found += error.mistakes
+
+    def raise_all(self) -> None:
+        if self.found:
+            raise SeveralMistakes(self.found)
 
 
 class Outage(Failure):
@@ -35,6 +68,11 @@ class OutOfTime(Failure):
     """The job saved its work ahead of its time limit."""
 
     cause = "time"
+
+
+def no_permission(error: PermissionError) -> str:
+    fix = "To share a store, give it to a common group, `chmod -R g+ws` it, and work with `umask 002`."
+    return f"you have no permission for {error.filename or 'a file'}. {fix}"
 
 
 def suggest(word: str, options: Iterable[str]) -> str:

@@ -1,65 +1,23 @@
 """Checks of a training stage that need its tokenizer, its model's architecture or TRL, but no weights."""
 
-import dataclasses
-import pkgutil
 import warnings
-from typing import Any
 
 import torch
 from peft import get_peft_model
-from pydantic import TypeAdapter, ValidationError
 from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
-    TrainingArguments,
 )
 
-from fairl_steps.core.errors import UserError, brief, suggest
+from fairl_steps.core.errors import UserError, suggest
 from fairl_steps.lib.models.classes import has_score_head, without_weights
 from fairl_steps.lib.models.families import carries_state
 from fairl_steps.lib.models.loading import context_length, load_config
 from fairl_steps.lib.models.lora_targets import embedding_names, expert_weights, lora_config
 from fairl_steps.lib.models.quantization import UNPACKED, check_trainable, published_format
 from fairl_steps.lib.prefix.obstacles import why_cannot_share_prefixes
-from fairl_steps.train.arguments import trl_arguments
 from fairl_steps.train.jobs import TrainSpec
-from fairl_steps.train.methods import Ppo
 from fairl_steps.train.stage_data import StageData
-
-# Of GRPO's own arguments, only those of the rollout reach PPO.
-PPO_ARGUMENTS = (
-    "vllm_gpu_memory_utilization",
-    "vllm_tensor_parallel_size",
-    "vllm_enable_sleep_mode",
-    "vllm_model_impl",
-)
-
-
-def check_trainer_arguments(spec: TrainSpec, steps: int) -> None:
-    stage, method = spec.settings, pkgutil.resolve_name(spec.settings.implementation)
-    fields: dict[str, Any] = {field.name: field for field in dataclasses.fields(method.config_class)}
-    general = {field.name for field in dataclasses.fields(TrainingArguments)}
-    for name, value in stage.trainer.items():
-        if name not in fields:
-            hint = suggest(name, fields)
-            raise UserError(
-                f"trainer.{name} is no argument of {method.config_class.__name__}. {hint if len(hint) < 99 else ''}"
-            )
-        if isinstance(stage, Ppo) and name not in (*general, *PPO_ARGUMENTS):
-            raise UserError(f"trainer.{name} belongs to GRPO's loss, and has no effect on PPO. Remove it.")
-        if name.startswith("vllm_") and not stage.uses_vllm:
-            raise UserError(f"trainer.{name} has no effect without `backend: vllm`. Remove it.")
-        if fields[name].type in (int, float, bool, int | None, float | None, bool | None):
-            try:
-                TypeAdapter(fields[name].type).validate_python(value, strict=True)
-            except ValidationError as error:
-                raise UserError(f"trainer.{name}: found {brief(value)}. {error.errors()[0]['msg']}.") from None
-    # These depend on the GPUs, which this job does not have.
-    portable = {name: value for name, value in stage.trainer.items() if name != "tf32"}
-    try:
-        method.config_class(**trl_arguments(method, spec, steps, "fp32") | portable)
-    except (ValueError, TypeError, ImportError) as error:
-        raise UserError(f"TRL refuses the stage's `trainer` arguments: {error}") from None
 
 
 def empty_model(spec: TrainSpec) -> PreTrainedModel:

@@ -4,12 +4,14 @@ import os
 import pkgutil
 import shutil
 from collections.abc import Callable, Hashable
+from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from requests.utils import get_netrc_auth
 
-from fairl_steps.core.errors import UserError
+from fairl_steps.core.errors import Mistakes, SeveralMistakes, UserError
 from fairl_steps.core.files import write_json
 from fairl_steps.core.progress import say
 from fairl_steps.core.runtime.packages import missing_packages
@@ -28,8 +30,10 @@ from fairl_steps.lib.data.values import describe
 from fairl_steps.lib.models.classes import has_score_head
 from fairl_steps.lib.models.loading import context_length, load_chat, load_config
 from fairl_steps.preflight import stages
+from fairl_steps.preflight.gpu_memory import Gpu, check_gpu_memory, gpu_to_run_on
 from fairl_steps.preflight.jobs import PreflightSpec
 from fairl_steps.preflight.rewards import check_answers, check_rewards, check_rl
+from fairl_steps.preflight.trainer_arguments import check_trainer_arguments
 from fairl_steps.score.jobs import ScoreSpec
 from fairl_steps.train.estimates import estimate
 from fairl_steps.train.jobs import TrainSpec
@@ -55,30 +59,40 @@ def _check_model(model: ModelRef, attention: str | None) -> None:
         raise UserError("`attention: flash_attention_2` needs the package flash-attn. Install it, or use sdpa.")
 
 
-def check_stage(spec: TrainSpec, has_rows: bool) -> dict[str, Any]:
-    stage = spec.settings
-    _check_model(spec.start, stage.attention)
-    model, chat = stages.empty_model(spec), load_chat(spec.trained)
-    stages.check_parallelism(spec, model)
-    findings = stages.check_weights_format(spec, model)
-    stages.add_adapter(spec, model)
-    if spec.wandb:
-        _check_wandb_key()
-    if not has_rows:
-        stages.check_trainer_arguments(spec, stage.max_steps or 1000)
+def check_stage(spec: TrainSpec, has_rows: bool, gpu: Gpu | None = None) -> dict[str, Any]:
+    stage, mistakes, findings, data = spec.settings, Mistakes(), [], None
+    with mistakes.noted():
+        _check_model(spec.start, stage.attention)
+    with mistakes.noted():
+        if spec.wandb:
+            _check_wandb_key()
+    with mistakes.noted():
+        chat = load_chat(spec.trained)
+        data = load_stage_data(spec, chat, pkgutil.resolve_name(stage.implementation)) if has_rows else None
+    steps = stage.total_steps(len(data.train)) if data else stage.max_steps or 1000
+    with mistakes.noted():
+        check_trainer_arguments(spec, steps)
+    if data:
+        with mistakes.noted():
+            findings += stages.check_schedule(spec, data, steps)
+        with mistakes.noted():
+            findings += check_rl(spec, stage, data, chat) if isinstance(stage, Rl) else []
+    with mistakes.noted():
+        model = stages.empty_model(spec)
+        with mistakes.noted():
+            stages.check_parallelism(spec, model)
+        with mistakes.noted():
+            if data:
+                stages.check_lengths(spec, data, model)
+        findings += stages.check_weights_format(spec, model)
+        stages.add_adapter(spec, model)
+        sizes = estimate(spec, model, data.longest if data else 0, stage.gradient_checkpointing is not False)
+        findings += check_gpu_memory(spec, sizes, gpu)
+    mistakes.raise_all()
+    if not data:
         return ROWS_TO_COME | {"warnings": findings}
-    data = load_stage_data(spec, chat, pkgutil.resolve_name(stage.implementation))
-    steps = stage.total_steps(len(data.train))
-    stages.check_trainer_arguments(spec, steps)
-    stages.check_lengths(spec, data, model)
-    findings += stages.check_schedule(spec, data, steps)
-    if isinstance(stage, Rl):
-        findings += check_rl(spec, stage, data, chat)
-    sizes = estimate(spec, model, data.longest, stage.gradient_checkpointing is not False)
-    if (free := shutil.disk_usage(spec.scratch).free / 2**30) < sizes["scratch_gib"]:
-        findings.append(
-            f"checkpoints need about {sizes['scratch_gib']:.0f} GiB, but {spec.scratch} has {free:.0f} free."
-        )
+    if (free := shutil.disk_usage(spec.scratch).free / 2**30) < sizes.scratch_gib:
+        findings.append(f"checkpoints need about {sizes.scratch_gib:.0f} GiB, but {spec.scratch} has {free:.0f} free.")
     lines = [describe(data.report)]
     for name, report in data.report["data"].items():
         lines.append(
@@ -87,8 +101,11 @@ def check_stage(spec: TrainSpec, has_rows: bool) -> dict[str, Any]:
     lines.append(
         f"  {steps} steps of {stage.batch_size} on {len(data.train):,} examples; {len(data.validation):,} held out"
     )
-    lines.append("  roughly {:.1f} GiB per GPU, {:.1f} GiB of checkpoints, {:.1f} GiB kept".format(*sizes.values()))
-    return {"summary": "\n".join(lines), "warnings": findings, "rows": data.report, "steps": steps, **sizes}
+    lines.append(
+        f"  roughly {sizes.gpu_memory_gib:.1f} GiB per GPU, {sizes.scratch_gib:.1f} GiB of checkpoints, "
+        f"{sizes.store_gib:.1f} GiB kept"
+    )
+    return {"summary": "\n".join(lines), "warnings": findings, "rows": data.report, "steps": steps, **asdict(sizes)}
 
 
 def _check_rewards_on(spec: TaskSpec | ScoreSpec, task: Generative, rewards: list[Reward]) -> list[str]:
@@ -153,7 +170,8 @@ def _kind_of(job: Spec) -> Hashable:
 
 
 def run(spec: PreflightSpec) -> dict[str, Any]:
-    checks: list[tuple[Any, Callable[[Any, bool], dict[str, Any]]]] = [(stage, check_stage) for stage in spec.stages]
+    on_gpu = partial(check_stage, gpu=gpu_to_run_on(spec.site))
+    checks: list[tuple[Any, Callable[[Any, bool], dict[str, Any]]]] = [(stage, on_gpu) for stage in spec.stages]
     checks += [(task, check_task) for task in spec.tasks] + [(job, check_scoring) for job in spec.scorings]
     reports, mistakes, seen = {}, [], set()
     for job, check in checks:
@@ -164,10 +182,10 @@ def run(spec: PreflightSpec) -> dict[str, Any]:
         try:
             reports[job.name] = report = check(job, not set(spec.later).intersection(job.parents))
         except UserError as error:
-            mistakes.append(f"{job.where}: {error}")
+            mistakes += [f"{job.where}: {mistake}" for mistake in error.mistakes]
             continue
         say("\n".join([f"{job.name}: {report['summary']}", *(f"  warning: {line}" for line in report["warnings"])]))
     if mistakes:
-        raise UserError("\n".join(dict.fromkeys(mistakes)))
+        raise SeveralMistakes(mistakes)
     write_json(spec.output / "checks.json", reports)
     return {}

@@ -1,5 +1,7 @@
 """Rough sizes of a stage's GPU memory and disk use, from its architecture."""
 
+from dataclasses import dataclass
+
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -11,8 +13,17 @@ from fairl_steps.train.jobs import TrainSpec
 OVERHEAD = 2 * 2**30
 
 
-def estimate(spec: TrainSpec, model: PreTrainedModel, longest: int, recompute: bool) -> dict[str, float]:
-    """In GiB, for bf16 training on the GPUs that the stage asks for. Reward models and vLLM come on top."""
+@dataclass(frozen=True)
+class Estimate:
+    gpu_memory_gib: float
+    # The part of that which no batch size changes: weights, gradients and the optimizer's state.
+    fixed_gib: float
+    scratch_gib: float
+    store_gib: float
+
+
+def estimate(spec: TrainSpec, model: PreTrainedModel, longest: int, recompute: bool) -> Estimate:
+    """For bf16 training on the GPUs that the stage asks for. Reward models and vLLM come on top."""
     stage, resources, config = spec.settings, spec.resources, model.config.get_text_config()
     total = sum(weight.numel() for weight in model.parameters())
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
@@ -37,7 +48,8 @@ def estimate(spec: TrainSpec, model: PreTrainedModel, longest: int, recompute: b
     per_layer = 2 * (10 * hidden + 4 * (getattr(config, "intermediate_size", None) or 4 * hidden))
     activations = tokens * (layers * 2 * hidden + 2 * per_layer if recompute else layers * per_layer)
     copies = 2 if stage.critic_source not in (None, "none") else 1
-    memory = copies * (weights + learning + activations / resources.context_parallel) + OVERHEAD
+    fixed = copies * (weights + learning)
+    memory = fixed + copies * activations / resources.context_parallel + OVERHEAD
     if stage.has_reference_model:
         memory += weights
     if isinstance(stage, Rl):
@@ -46,4 +58,4 @@ def estimate(spec: TrainSpec, model: PreTrainedModel, longest: int, recompute: b
         memory += cached * layers * 4 * heads * hidden / config.num_attention_heads + (2 * total if level == 3 else 0)
     checkpoints = (stage.keep_checkpoints + 1) * copies * trained * (14 if resources.zero_stage else 12)
     kept = trained * width + (2 * total if stage.lora else 0)
-    return {"gpu_memory_gib": memory / 2**30, "scratch_gib": checkpoints / 2**30, "store_gib": kept / 2**30}
+    return Estimate(*(size / 2**30 for size in (memory, fixed, checkpoints, kept)))

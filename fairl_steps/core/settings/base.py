@@ -6,8 +6,17 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Annotated, Any, ClassVar, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetCoreSchemaHandler, model_validator
-from pydantic_core import CoreSchema, PydanticCustomError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from fairl_steps.core.errors import suggest
 
@@ -57,6 +66,11 @@ def tag(model: type[BaseModel], name: str) -> str:
     return str(get_args(model.model_fields[name].annotation)[0])
 
 
+def _as_raised(error: ErrorDetails) -> InitErrorDetails:
+    kind = PydanticCustomError(error["type"], error["msg"], error.get("ctx"))
+    return InitErrorDetails(type=kind, loc=error["loc"], input=error["input"])
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", allow_inf_nan=False, serialize_by_alias=True, protected_namespaces=(), defer_build=True
@@ -65,19 +79,29 @@ class Settings(BaseModel):
     # Other tools' names for our keys, where spelling alone would suggest the wrong one.
     synonyms: ClassVar[dict[str, str]] = {}
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _known_keys(cls, data: object) -> object:
-        if isinstance(data, dict):
-            fields = {field.alias or name: field for name, field in cls.model_fields.items()}
-            for name, value in data.items():
-                if name not in fields:
-                    meant = cls.synonyms.get(name)
-                    hint = f"Did you mean '{meant}'?" if meant in fields else suggest(str(name), fields)
-                    raise problem(f"unknown key. {hint}", name)
-                if isinstance(value, bool) and fields[name].annotation in (int, float, int | None, float | None):
-                    raise problem(f"found {str(value).lower()}, but this key takes a number.", name)
-        return data
+    def _known_keys(cls, data: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(data, dict):
+            return validate(data)
+        fields, problems = {field.alias or name: field for name, field in cls.model_fields.items()}, []
+        for name, value in data.items():
+            if name not in fields:
+                meant = cls.synonyms.get(name)
+                hint = f"Did you mean '{meant}'?" if meant in fields else suggest(str(name), fields)
+                problems.append(problem(f"unknown key. {hint}", name))
+            elif isinstance(value, bool) and fields[name].annotation in (int, float, int | None, float | None):
+                problems.append(problem(f"found {str(value).lower()}, but this key takes a number.", name))
+        if not problems:
+            return validate(data)
+        errors = [InitErrorDetails(type=found, input=data) for found in problems]
+        try:
+            validate({name: value for name, value in data.items() if name in fields})
+        except ValidationError as error:
+            # A key that is missing, or at odds with another, may be so only because one is misspelt.
+            others = [one for one in error.errors() if len(one["loc"]) > (one["type"] == "missing")]
+            errors += [_as_raised(one) for one in others]
+        raise ValidationError.from_exception_data(cls.__name__, errors)
 
     def changed(self, name: str) -> bool:
         """Whether a key differs from its default."""

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from fairl_steps.core.errors import UserError, brief, suggest
+from fairl_steps.core.errors import SeveralMistakes, UserError, brief, suggest
 from fairl_steps.core.settings.base import Settings
 from fairl_steps.core.settings.edits import merged
 
@@ -46,7 +46,7 @@ class Document:
     def explain(self, error: ValidationError) -> UserError:
         # The variants of a sweep repeat each of their stage's mistakes.
         lines = {re.sub(r": stages\.\S*(?=\.\w+: )", "", line): line for line in map(self._explain, error.errors())}
-        return UserError("\n".join(lines.values()))
+        return SeveralMistakes(lines.values())
 
     def _explain(self, error: ErrorDetails) -> str:
         context, kind = error.get("ctx", {}), error["type"]

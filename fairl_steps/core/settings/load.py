@@ -20,12 +20,20 @@ from fairl_steps.core.settings.sweeps import expand_sweeps
 from fairl_steps.core.step import STEPS
 
 DEFAULT_CONFIG = Path("config/config.yaml")
+MOST_VALUES = 100_000
 
 
 class Loader(yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):  # type: ignore[misc]
     """Reads plain values as JSON would: `3e-4` is a number, while `no`, `010` and `1:30:00` stay as written."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> object:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, OverflowError):
+            problem = f"{brief(node.value)} is no {node.tag.rpartition(':')[2]}"
+            raise yaml.constructor.ConstructorError(None, None, problem, node.start_mark) from None
 
 
 for tag, pattern in {
@@ -36,6 +44,18 @@ for tag, pattern in {
     "merge": r"<<",
 }.items():
     Loader.add_implicit_resolver(f"tag:yaml.org,2002:{tag}", re.compile(f"^(?:{pattern})$"), None)
+
+
+def _check_size(root: yaml.Node, source: object) -> None:
+    """An alias counts as often as it is used, since a few lines of them can stand for billions of values."""
+    waiting, seen = [root], 0
+    while waiting:
+        node, seen = waiting.pop(), seen + 1
+        if isinstance(node, yaml.CollectionNode):
+            waiting += [item[1] if isinstance(node, yaml.MappingNode) else item for item in node.value]
+        if seen > MOST_VALUES:
+            fix = "Use fewer aliases, and none inside itself."
+            raise UserError(f"{source} stands for more than {MOST_VALUES:,} values, which is the limit. {fix}")
 
 
 def _record_places(node: yaml.Node, path: Path, key: Key, places: dict[Key, str]) -> None:
@@ -69,11 +89,12 @@ def read_document(path: Path) -> Document:
     document, loader = Document(str(path)), Loader(text)
     try:
         if (node := loader.get_single_node()) is not None:
+            _check_size(node, path)
             _record_places(node, path, (), document.places)
             document.values = loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "Indent with spaces, and put text that holds ':', '#' or '{' in quotes."
+        fix = "Indent with spaces, and put text that holds ':', '#', '!' or '{' in quotes."
         raise UserError(f"{path}, line {line}: this is not valid YAML: {error.problem}. {fix}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
@@ -106,6 +127,8 @@ def _set(document: Document, assignment: str) -> None:
     if not (equals and dotted):
         raise UserError(f"--set takes key=value, as in `--set stages.dpo.beta=0.2`, but was given '{dotted}'.")
     try:
+        if node := yaml.compose(text, Loader):
+            _check_size(node, f"--set {dotted}")
         value = yaml.load(text, Loader)
     except yaml.YAMLError:
         raise UserError(f"--set {dotted}: the value is not valid YAML. Put text that holds ':' in quotes.") from None
@@ -137,9 +160,9 @@ def config_class() -> type[Config]:
     return create_model("Config", __base__=Config, **sections) if sections else Config
 
 
-def load_config(
+def read_config(
     paths: Sequence[Path], overrides: Mapping[str, Any] | None = None, assignments: Sequence[str] = ()
-) -> tuple[Config, Document]:
+) -> Document:
     """Read config files, each over those before it; then `overrides`, and then `assignments` such as `seed=1`."""
     document = Document(str(paths[-1]), {"name": paths[-1].stem}) if paths else Document("the config")
     for path in paths:
@@ -150,14 +173,26 @@ def load_config(
     for assignment in assignments:
         _set(document, assignment)
     expand_sweeps(document)
+    return document
+
+
+def load_config(
+    paths: Sequence[Path], overrides: Mapping[str, Any] | None = None, assignments: Sequence[str] = ()
+) -> tuple[Config, Document]:
+    document = read_config(paths, overrides, assignments)
     return document.validate(config_class()), document
 
 
-def load_values(values: Mapping[str, Any], assignments: Sequence[str] = ()) -> tuple[Config, Document]:
+def read_values(values: Mapping[str, Any], assignments: Sequence[str] = ()) -> Document:
     """Read a config that is a mapping. Its `extends` names files, relative to the working directory."""
     files = values.get("extends", [])
     paths = list(map(Path, files if isinstance(files, list) else [files]))
-    return load_config(paths, {name: value for name, value in values.items() if name != "extends"}, assignments)
+    return read_config(paths, {name: value for name, value in values.items() if name != "extends"}, assignments)
+
+
+def load_values(values: Mapping[str, Any], assignments: Sequence[str] = ()) -> tuple[Config, Document]:
+    document = read_values(values, assignments)
+    return document.validate(config_class()), document
 
 
 def load_site(path: Path | None) -> Site:

@@ -109,6 +109,7 @@ class Site(Settings):
     cpu_partition: str | None = key(None, "Partition for jobs without GPUs. Default: `partition`.")
     account: str | None = key(None, "Account to charge.")
     gpu_type: str | None = key(None, "GPU model as Slurm names it, such as `h100`.")
+    gpu_memory: Memory | None = key(None, "Memory of one GPU, for checking that stages fit. Default: by `gpu_type`.")
     max_time: Duration | None = key(None, "The longest time limit to ask for. Longer jobs resume.")
     max_memory: Memory | None = key(None, "The most memory to ask for on a node.")
     setup: Annotated[list[str], as_list] = key([], "Shell commands run on each node before a job.")

@@ -24,6 +24,8 @@ from fairl_steps.core.settings.trainer_keys import refusal
 
 Overlong = Literal["truncate", "drop"]
 
+MOST_SNAPSHOTS = 10_000
+
 
 class Lora(Settings):
     """A LoRA adapter. `lora: true` takes these defaults."""
@@ -143,7 +145,9 @@ class Stage(Settings):
         "result; for them the default is 8.",
         ge=1,
     )
-    snapshots: int = key(0, "Keep the weights at this many evenly spaced steps, for an evaluation's `curve`.", ge=0)
+    snapshots: int = key(
+        0, "Keep the weights at this many evenly spaced steps, for an evaluation's `curve`.", ge=0, le=MOST_SNAPSHOTS
+    )
     snapshot_steps: int | None = key(None, "Keep the weights every so many steps instead.", ge=1)
     trainer: dict[str, Any] = key({}, "Further arguments for the method's TRL config.")
 
@@ -262,6 +266,10 @@ class Stage(Settings):
             raise problem("has no effect: this method compares passes, so it runs without dropout.", "lora", "dropout")
         self.refuse(["epochs"], self.max_steps is None, "with `max_steps`")
         self.refuse(["snapshots"], self.snapshot_steps is None, "with `snapshot_steps`")
+        if self.curve_points > MOST_SNAPSHOTS:
+            raise problem(
+                f"makes {self.curve_points:,} snapshots, and the limit is {MOST_SNAPSHOTS:,}.", "snapshot_steps"
+            )
         self.refuse(["decay"], self.schedule == "wsd", "unless `schedule` is wsd")
         self.refuse(["min_lr_ratio"], self.schedule != "constant", "with a constant `schedule`")
         self.refuse(["save_minutes"], not (self.save_steps or self.save_epochs), "with `save_steps` or `save_epochs`")

@@ -34,7 +34,7 @@ from snakemake.workflow import Workflow
 from snakemake_interface_executor_plugins.registry.plugin import Plugin
 from snakemake_interface_logger_plugins.common import LogEvent
 
-from fairl_steps.core.errors import Failure
+from fairl_steps.core.errors import Failure, no_permission
 from fairl_steps.core.executors.base import Executor
 from fairl_steps.core.executors.overrides import is_taken_over
 from fairl_steps.core.executors.retries import RETRIES_WITHOUT_PROGRESS, Attempts
@@ -67,9 +67,10 @@ def plain_errors(request: Request | None = None) -> Iterator[None]:
     try:
         yield
     except (Failure, OSError) as error:
-        print(f"\n{error}\n", file=sys.stderr)
+        message = no_permission(error) if isinstance(error, PermissionError) else str(error)
+        print(f"\n{message}\n", file=sys.stderr)
         if request:
-            request.report(str(error))
+            request.report(message)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         print("\nStopped before any job began; run the same command again to start.", file=sys.stderr)

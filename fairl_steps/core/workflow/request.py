@@ -5,6 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from fairl_steps.core.settings.document import Document
+from fairl_steps.core.settings.load import read_config, read_values
+
 REQUEST = "FAIRL_COMMAND"
 
 
@@ -18,6 +21,11 @@ class Request(BaseModel):
     assignments: list[str] = []
     # Where a run that fails writes why.
     error_file: Path | None = None
+
+    def document(self) -> Document:
+        if self.values is not None:
+            return read_values(self.values, self.assignments)
+        return read_config(self.files, None, self.assignments)
 
     def report(self, error: str) -> None:
         if self.error_file:

@@ -44,7 +44,7 @@ def ids(project):
 
 def test_golden_fingerprints(project):
     """If one of these is no longer found, an upgrade would retrain what users have stored."""
-    for artifact in GOLDEN:
+    for artifact in [*GOLDEN, "questions-51dfdda8578cdb22"]:
         project.write(f"results/store/{artifact}/manifest.json", "{}")
     project.write("m/config.json", "{}")
     project.write("rows.jsonl", '{"prompt": "a"}\n')

@@ -12,7 +12,9 @@ from typing import Any
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import atomic, files_under, hash_value, read_json_or, write_json
 from fairl_steps.core.plan.fingerprint import VERSIONS, fingerprint
+from fairl_steps.core.plan.model_folders import was_hashed_as
 from fairl_steps.core.plan.sources import Sources
+from fairl_steps.core.plan.text_hashes import OTHER_SAVINGS, PLAIN
 from fairl_steps.core.progress import quiet, say
 from fairl_steps.core.runtime.launch import run_workers
 from fairl_steps.core.runtime.supervisor import outside_packages, packages, run_here, supervise
@@ -59,13 +61,17 @@ def _inputs_now(specs: list[Spec], sources: Sources) -> list[str]:
         for files in spec.input_files():
             for path, then in files.items():
                 files[path] = sources.hash(Path(path))
-                if files[path] != then:
+                savings = (sources.text_hash(path, saving) for saving in (PLAIN, *OTHER_SAVINGS))
+                if files[path] != then and then not in savings:
                     differences.append(f"{path} has changed")
         for root in (model.root for model in spec.models()):
-            now = sources.model(Model(path=root.path, revision=root.revision))
-            if now.content != root.content:
+            now = sources.model(Model(path=root.path, revision=root.revision, trust_remote_code=root.trust_remote_code))
+            hashed = {name: sources.hash(now.folder / name) for name in now.stamps}
+            is_same = now.content in (root.content, root.decisive_content)
+            if not (is_same or was_hashed_as(root.content, list(root.stamps), now.folder, hashed, sources.hashes)):
                 differences.append(f"the model {root.path} has changed")
-            root.folder, root.stamps, root.content = now.folder, now.stamps, now.content
+                root.content = now.content
+            root.folder, root.stamps = now.folder, now.stamps
     return list(dict.fromkeys(differences))
 
 
@@ -121,7 +127,7 @@ def reproduce(model: str | os.PathLike[str], store: Path | None = None) -> Repro
         raise UserError(f"{folder} holds no manifest.json of a model that fairl has made.")
     made = manifest["ancestors"] | {manifest["id"]: manifest}
     store = _empty_store(store, manifest)
-    sources = Sources(store, store / "pins.json")
+    sources = Sources(store, store / "pins.json", store)
     if changed := _inputs_now(specs := _specs(made, store, ""), sources):
         # Results of other inputs must not take the fingerprints of the originals.
         specs = _specs(made, store, f"-{hash_value([spec.model_dump_json() for spec in specs])[:8]}")

@@ -4,11 +4,23 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
+
+from fairl_steps.core.errors import UserError
+
+
+def user_path(written: str) -> Path:
+    try:
+        return Path(written).expanduser()
+    except RuntimeError:
+        raise UserError(
+            f"'{written}' begins with the home of a user who does not exist. Give the whole path."
+        ) from None
 
 
 @contextmanager
@@ -97,7 +109,11 @@ def link_tree(source: Path, target: Path) -> None:
 
 
 def flush_to_disk(folder: Path, missing_ok: bool = False) -> None:
-    """Make a folder's files survive a power cut, before the rename that declares them complete."""
+    """Make a folder's files survive a power cut, before the rename that declares them complete.
+
+    It also opens each file to those who may read the folder: safetensors writes mode 0600, whatever the umask.
+    """
+    shared = folder.stat().st_mode & 0o066
     for path in [*files_under(folder), folder]:
         try:
             descriptor = os.open(path, os.O_RDONLY)
@@ -106,6 +122,9 @@ def flush_to_disk(folder: Path, missing_ok: bool = False) -> None:
                 continue
             raise
         try:
+            if (mode := stat.S_IMODE(os.fstat(descriptor).st_mode)) == 0o600:
+                with suppress(PermissionError):  # It is a link to another user's file.
+                    os.fchmod(descriptor, mode | shared)
             os.fsync(descriptor)
         finally:
             os.close(descriptor)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from fairl_steps.core.files import read_json_or
 from fairl_steps.core.settings.resources import Resources, one_cpu_process
-from fairl_steps.core.settings.services import Endpoint
+from fairl_steps.core.settings.services import Endpoint, Service
 from fairl_steps.core.settings.sources import Data, Dtype
 from fairl_steps.core.settings.tasks import Inference
 
@@ -25,6 +25,8 @@ class Pretrained(Record):
     path: str
     revision: str | None
     content: str
+    # The hash of a folder's decisive files, where `content` is the older one that a store's results know it by.
+    decisive_content: str | None = None
     folder: Path
     # Sizes and times of a local folder's files, as they were hashed.
     stamps: dict[str, list[int]] = {}
@@ -117,6 +119,8 @@ class Spec(Record):
     # The reward models and critics that it loads, and the hashes of the files that its rewards are made of.
     helpers: dict[str, ModelRef] = {}
     files: dict[str, str] = {}
+    # For each `url` that a variable fills in, a hash of where it leads.
+    servers: dict[str, str] = {}
     site: Path | None = None
     # An artifact that was finished before this time is built again (`-R`).
     rebuild_before: float = 0
@@ -126,6 +130,10 @@ class Spec(Record):
     def models(self) -> list[ModelRef]:
         """Every model that the job reads."""
         return list(self.helpers.values())
+
+    def services(self) -> list[Service]:
+        """The endpoints and reward servers that the job calls."""
+        return []
 
     def input_files(self) -> list[dict[str, str]]:
         """The user's files that the job reads: mappings from their paths to their hashes."""

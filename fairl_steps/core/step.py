@@ -12,7 +12,7 @@ from fairl_steps.core.registry import OUTSIDE, Registry
 from fairl_steps.core.settings.base import Settings
 from fairl_steps.core.settings.resources import DefaultResources
 from fairl_steps.core.specs import Spec
-from fairl_steps.core.store.artifacts import Manifest
+from fairl_steps.core.store.artifacts import Manifest, Store
 
 if TYPE_CHECKING:
     from fairl_steps.core.plan.graph import Plan
@@ -67,10 +67,9 @@ class Step:
         return True
 
     @classmethod
-    def missing_files(cls, spec: Spec, manifest: Manifest) -> list[Path]:
-        """The files of a stored result that have been deleted."""
-        files = (spec.store / spec.id / name for name in manifest["outputs"])
-        return [file for file in files if not file.exists()]
+    def damaged_files(cls, spec: Spec, manifest: Manifest) -> list[Path]:
+        """The files of a stored result that have been deleted or changed."""
+        return Store(spec.store).damaged_files(spec.id, manifest)
 
     @classmethod
     def summary(cls, plan: "Plan") -> str:

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 from fairl_steps.core.errors import UserError
 
@@ -41,11 +42,12 @@ class TextFile:
         return self._counted(self.text.readline(size))
 
 
-def _unpacking_errors() -> list[type[Exception]]:
-    """Those of the libraries that xopen has chosen."""
+def _unpacking_errors() -> tuple[type[Exception], ...]:
+    """With those of the libraries that xopen has chosen."""
     import xopen
 
-    return [xopen.zstd.ZstdError, *(module.error for module in (xopen.isal_zlib, xopen.zlib_ng) if module)]
+    faster = (module.error for module in (xopen.isal_zlib, xopen.zlib_ng) if module)
+    return EOFError, OSError, zlib.error, lzma.LZMAError, xopen.zstd.ZstdError, *faster
 
 
 @contextmanager
@@ -56,10 +58,10 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextFile]:
     try:
         # Given no name, xopen goes by the content: a download is often unpacked under its old name, or the reverse.
         with open(os.open(path, os.O_RDONLY), "rb") as packed, xopen(packed, "rb", threads=0) as binary:
-            unicode = json.detect_encoding(binary.peek(4)[:4])
+            unicode = json.detect_encoding(cast(io.BufferedReader, binary).peek(4)[:4])
             encoding = encoding or unicode if unicode == "utf-8" else unicode
             yield TextFile(path, io.TextIOWrapper(binary, encoding, "surrogateescape"))
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, *_unpacking_errors()) as error:
+    except _unpacking_errors() as error:
         raise UserError(f"{path} is a damaged or unfinished compressed file ({error}). Copy it again.") from None
     except UnicodeError:
         raise UserError(f"{path} is not {encoding} text. {NOT_TEXT}") from None

@@ -62,6 +62,11 @@ def _models(planner: Planner, task: Evaluation) -> list[ModelRef | EndpointRef]:
     return models
 
 
+def _telling_name(file: Path) -> str | None:
+    """In MMLU's layout, a file's name gives its subject and split."""
+    return file.name if MMLU_FILE.fullmatch(file.name) else None
+
+
 def task_and_questions(planner: Planner, name: str) -> tuple[Evaluation, DataRef]:
     """An evaluation's settings as they may be stored, and its questions, whose preparation this adds to the plan."""
     task, key = planner.config.evaluation[name], ("evaluation", name)
@@ -81,8 +86,6 @@ def task_and_questions(planner: Planner, name: str) -> tuple[Evaluation, DataRef
             source = planner.sources.data(task.path, task.revision, None, whole_folder=True)
             if task.subset and source.kind != "hub":
                 raise UserError("`subset` has no effect on files. Remove it.")
-        # In MMLU's layout, a file's name gives its subject and split.
-        names = {path: Path(path).name if MMLU_FILE.fullmatch(Path(path).name) else None for path in source.files}
         ingredients = {
             "task": task.task,
             "split": task.split,
@@ -90,7 +93,6 @@ def task_and_questions(planner: Planner, name: str) -> tuple[Evaluation, DataRef
             "columns": task.columns,
             "subjects": sorted(task.subjects or []),
             "examples": source.kind != "files" and task.task != "mmlu" and task.shots > 0,
-            "files": [[names[path], content] for path, content in source.files.items()],
         }
         path = without_secrets(task.path)
     elif isinstance(task, LmEval):
@@ -101,7 +103,8 @@ def task_and_questions(planner: Planner, name: str) -> tuple[Evaluation, DataRef
         ingredients = {"task": task.task, "name": task.name, "files": list(files.values())}
     else:
         source, path, ingredients = Source(kind="hub", path=task.task), task.task, {"settings": task}
-    artifact = add_preparation(planner, stored, source, ingredients, *key)
+    label = _telling_name if isinstance(task, MultipleChoice) else None
+    artifact = add_preparation(planner, stored, source, ingredients, label, *key)
     return stored, DataRef(name=name, id=artifact, settings=Data(path=path))
 
 

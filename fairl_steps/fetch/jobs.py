@@ -46,7 +46,7 @@ class Fetch(Step):
             planner.downloads[root.folder] = spec.id
 
     @classmethod
-    def missing_files(cls, spec: Spec, manifest: Manifest) -> list[Path]:
+    def damaged_files(cls, spec: Spec, manifest: Manifest) -> list[Path]:
         """Its files are in the Hub's cache, which users clear."""
         assert isinstance(spec, FetchSpec)
         return [spec.model.folder / name for name in manifest["files"] if not (spec.model.folder / name).exists()]

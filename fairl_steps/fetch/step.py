@@ -9,6 +9,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from fairl_steps.core.errors import Outage, UserError
 from fairl_steps.core.files import read_json
+from fairl_steps.core.plan.model_folders import TEMPLATES
 from fairl_steps.core.progress import say
 from fairl_steps.core.specs import Pretrained
 from fairl_steps.fetch.jobs import FetchSpec
@@ -30,7 +31,7 @@ def run(spec: FetchSpec) -> dict[str, Any]:
     model = spec.model
     try:
         info = HfApi().model_info(model.path, revision=model.revision, timeout=30)
-        names = [file.rfilename for file in info.siblings or [] if "/" not in file.rfilename]
+        names = [file.rfilename for file in info.siblings or [] if file.rfilename.rpartition("/")[0] in ("", TEMPLATES)]
         weights = (
             "model*.safetensors" if any(fnmatch(name, "model*.safetensors") for name in names) else "pytorch_model*.bin"
         )

@@ -2,7 +2,8 @@
 
 from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings.resources import DefaultResources, Resources
-from fairl_steps.core.settings.rewards import FunctionReward
+from fairl_steps.core.settings.rewards import FunctionReward, reward_servers
+from fairl_steps.core.settings.services import Service
 from fairl_steps.core.settings.tasks import AnyEvaluation, Evaluation, Generative, Inference, Task
 from fairl_steps.core.specs import DataRef, EndpointRef, ModelRef, Spec
 from fairl_steps.core.step import STEPS, Step
@@ -25,6 +26,10 @@ class TaskSpec(Spec):
 
     def models(self) -> list[ModelRef]:
         return [self.model, *super().models()] if isinstance(self.model, ModelRef) else super().models()
+
+    def services(self) -> list[Service]:
+        asked = [self.model.settings] if isinstance(self.model, EndpointRef) and not self.responses else []
+        return [*asked, *reward_servers(self.settings.all_rewards())]
 
     def optional_packages(self) -> dict[str, str]:
         return self.settings.optional_packages()

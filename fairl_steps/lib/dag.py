@@ -8,7 +8,7 @@ from fairl_steps.core.plan.graph import direct_needs
 from fairl_steps.core.specs import Node
 
 HEIGHT, GAP, STEP, LETTER = 42, 14, 44, 7.3
-COLOURS = {"done": "#e6f4ea", "running": "#e3eefc", "failed": "#fde7e7", "out of date": "#fff4d6"}
+COLOURS = {"done": "#e6f4ea", "running": "#e3eefc", "failed": "#fde7e7", "damaged": "#fde7e7", "out of date": "#fff4d6"}
 
 
 def columns(graph: dict[str, Node]) -> list[list[str]]:

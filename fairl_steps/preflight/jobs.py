@@ -65,7 +65,10 @@ class Preflight(Step):
             for artifact, job in plan.jobs.items()
             if artifact in pending and isinstance(job.spec, TrainSpec | TaskSpec | ScoreSpec)
         ]
-        first = _check_of(plan, "preflight", [job.spec for job in guarded], later, cls.name in forced)
+        # An earlier check of the same jobs says nothing of rows that are made again.
+        remade = {artifact for artifact in pending if isinstance(plan.jobs[artifact].spec, PrepareSpec)}
+        again = cls.name in forced or bool(remade.difference(later))
+        first = _check_of(plan, "preflight", [job.spec for job in guarded], later, again)
         needs = {need: None for job in guarded for need in job.needs if need in inputs and need not in later}
         # The plan's jobs are put in a new order, so that each check stands before the jobs that it guards.
         jobs = {artifact: job for artifact, job in inputs.items() if artifact not in later}
@@ -74,7 +77,8 @@ class Preflight(Step):
 
         for artifact, job in plan.jobs.items():
             if isinstance(job.spec, TrainSpec) and set(later).intersection(job.needs):
-                own = _check_of(plan, f"preflight_{job.spec.name}", [job.spec], [], cls.name in forced)
+                again = cls.name in forced or bool(remade.intersection(job.needs))
+                own = _check_of(plan, f"preflight_{job.spec.name}", [job.spec], [], again)
                 own_needs = [need for need in job.needs if need in inputs]
                 jobs[own.id] = Job(own, own_needs, wanted=False, provisional=job.provisional)
                 job.needs.append(own.id)

@@ -1,5 +1,6 @@
 """One job for each dataset, and one for each evaluation that brings its own questions."""
 
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fairl_steps.core.errors import UserError
@@ -52,16 +53,31 @@ class Prepare(Step):
 
 
 def add_preparation(
-    planner: Planner, settings: Data | Evaluation, source: Source, ingredients: dict[str, object], *key: str
+    planner: Planner,
+    settings: Data | Evaluation,
+    source: Source,
+    ingredients: dict[str, object],
+    label: Callable[[Path], str | None] | None,
+    *key: str,
 ) -> str:
-    """Add the job that reads a source for the config's entry at `key`, and return its id."""
+    """Add the job that reads a source for the config's entry at `key`, and return its id.
+
+    With `label`, which gives what matters of a file's name, the source's files are an ingredient too.
+    """
     name = f"prepare_{key[1]}"
+    files: Iterator[dict[str, object]] = (
+        {"files": [[label(Path(path)), content] for path, content in hashes.items()]} if label else {}
+        for hashes in planner.sources.file_hashes(source)
+    )
+    with planner.at(*key, "path"):
+        ingredients = ingredients | next(files)
     spec = planner.add(
         Prepare,
         PrepareSpec,
         name,
         kind="data" if isinstance(settings, Data) else "questions",
         ingredients=ingredients | {"revision": source.revision},
+        formerly=files,
         key=key,
         group=name,
         settings=settings,
@@ -88,9 +104,10 @@ def add_rows(planner: Planner, settings: Data, section: str, name: str) -> DataR
     ingredients: dict[str, object] = {
         "settings": settings,
         "seed": planner.config.seed if settings.validation else None,
-        "files": [[format_of(Path(path)), content] for path, content in source.files.items()],
         "responses": list(source.artifacts.values()),
     }
     return DataRef(
-        name=name, id=add_preparation(planner, settings, source, ingredients, section, name), settings=settings
+        name=name,
+        id=add_preparation(planner, settings, source, ingredients, format_of, section, name),
+        settings=settings,
     )

@@ -2,7 +2,8 @@
 
 from fairl_steps.core.plan.planner import Planner
 from fairl_steps.core.settings.resources import DefaultResources
-from fairl_steps.core.settings.rewards import RewardList, reward_models
+from fairl_steps.core.settings.rewards import RewardList, reward_models, reward_servers
+from fairl_steps.core.settings.services import Service
 from fairl_steps.core.settings.sources import Responses
 from fairl_steps.core.settings.tasks import Inference
 from fairl_steps.core.specs import DataRef, Source, Spec
@@ -16,6 +17,9 @@ class ScoreSpec(Spec):
     # The id of the inference job.
     responses: str
     data: DataRef
+
+    def services(self) -> list[Service]:
+        return reward_servers(self.rewards)
 
 
 @STEPS.register

@@ -7,7 +7,8 @@ from fairl_steps.core.plan.fingerprint import VERSIONS
 from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings.experiments import Wandb
 from fairl_steps.core.settings.resources import DefaultResources, Resources
-from fairl_steps.core.settings.rewards import FunctionReward
+from fairl_steps.core.settings.rewards import FunctionReward, reward_servers
+from fairl_steps.core.settings.services import Service
 from fairl_steps.core.settings.training import AnyStage, Stage
 from fairl_steps.core.specs import DataRef, ModelNote, ModelRef, Spec
 from fairl_steps.core.step import STEPS, Step
@@ -41,6 +42,9 @@ class TrainSpec(Spec):
     def models(self) -> list[ModelRef]:
         return [self.start, *super().models()]
 
+    def services(self) -> list[Service]:
+        return reward_servers(self.settings.all_rewards())
+
     def optional_packages(self) -> dict[str, str]:
         needs = [
             (self.settings.quantize, "bitsandbytes", "`quantize`"),
@@ -56,12 +60,14 @@ class TrainSpec(Spec):
         own_code = any(isinstance(reward, FunctionReward) for reward in self.settings.all_rewards())
         return not own_code and "optim" not in self.settings.trainer
 
-    def memory_advice(self) -> str:
+    def memory_advice(self, activations: bool = True) -> str:
+        """Without `activations`, only what shrinks the weights and the optimizer's state."""
         stage, sharded = self.settings, self.resources.strategy in ("zero3", "fsdp")
         options = {
-            "lower `micro_batch_size`" if stage.fixed_micro_batch else "lower `micro_batch_tokens`": True,
-            "set `gradient_checkpointing: true`": not stage.gradient_checkpointing,
-            "lower `concurrency`, if it happened during a rollout": stage.reply_tokens > 0,
+            "lower `micro_batch_size`" if stage.fixed_micro_batch else "lower `micro_batch_tokens`": activations,
+            "set `gradient_checkpointing: true`": activations and not stage.gradient_checkpointing,
+            "lower `concurrency`, if it happened during a rollout": activations and stage.reply_tokens > 0,
+            "raise `resources.gpus`": sharded,
             "use more GPUs with `resources.strategy: zero3`": not (sharded or stage.quantize),
             "set `resources.offload`": not stage.resources.offload,
             "add `lora`": not stage.lora,

@@ -12,11 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from fairl_steps.core.errors import UserError
-from fairl_steps.core.files import hash_value, read_json, write_json
-from fairl_steps.core.progress import Progress
+from fairl_steps.core.files import flush_to_disk, hash_value, read_json, read_json_or, write_json
+from fairl_steps.core.progress import Progress, warn
 from fairl_steps.core.runtime.supervisor import outside_packages
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.core.specs import DataRef
+from fairl_steps.core.store.artifacts import Store, damaged_files, describe_outputs
 from fairl_steps.core.store.locks import lock
 from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.data.examples import E, Encoder, Encoding, Example, demonstration, encode_rows
@@ -24,6 +25,7 @@ from fairl_steps.lib.data.stored import read_split
 from fairl_steps.lib.data.values import RowCounts
 from fairl_steps.train.jobs import TrainSpec
 
+CONTENTS = "contents.json"
 SCHEMA = pa.schema(
     {"ids": pa.list_(pa.list_(pa.int32())), "trained": pa.list_(pa.list_(pa.bool_())), "extra": pa.string()}
 )
@@ -96,10 +98,16 @@ def _write(folder: Path, rows_folder: Path, data: DataRef, chat: Chat, encode: E
     write_json(folder / "rows.json", tally.report() | {"tokens": tokens})
 
 
+def _is_intact(folder: Path) -> bool:
+    contents = read_json_or(folder / CONTENTS, None)
+    return contents is not None and not damaged_files(folder, contents)
+
+
 def _tokenized(spec: TrainSpec, data: DataRef, chat: Chat, encode: Encoder[E], encoding: Encoding) -> Path:
-    model = spec.trained
+    model, (rows_folder, rows) = spec.trained, Store(spec.store).open(data.id)
     decisive = [
         data.id,
+        rows["output_hash"],  # Rows that are made from responses can come out otherwise under the same id.
         f"{encode.__module__}.{encode.__name__}",
         asdict(encoding),
         model.root.content,
@@ -110,11 +118,16 @@ def _tokenized(spec: TrainSpec, data: DataRef, chat: Chat, encode: Encoder[E], e
     ]
     folder = spec.scratch / "tokens" / hash_value(decisive)[:16]
     with lock(folder.with_suffix(".lock"), f"waiting for {data.name} to be tokenised"):
+        if folder.exists() and not _is_intact(folder):
+            warn(f"the cached tokens of {data.name} are damaged, and are made again.")
+            shutil.rmtree(folder)
         if not folder.exists():
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
-            _write(partial, spec.store / data.id, data, chat, encode, encoding)
+            _write(partial, rows_folder, data, chat, encode, encoding)
+            write_json(partial / CONTENTS, describe_outputs(partial))
+            flush_to_disk(partial)
             partial.rename(folder)
     return folder
 

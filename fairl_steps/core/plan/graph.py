@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fairl_steps.core.files import user_path
 from fairl_steps.core.settings.config import Config
 from fairl_steps.core.specs import EndpointRef, ModelNote, ModelRef, Node, Spec
 from fairl_steps.core.store.artifacts import Store
@@ -40,10 +41,10 @@ class Plan:
 
     def __post_init__(self) -> None:
         config = self.config
-        self.results = Path(config.results).expanduser()
+        self.results = user_path(config.results)
         self.folder = self.results / config.name
-        self.store = Store(Path(config.store).expanduser() if config.store else self.results / "store")
-        self.scratch = Path(config.scratch).expanduser() if config.scratch else self.store.root / ".scratch"
+        self.store = Store(user_path(config.store) if config.store else self.results / "store")
+        self.scratch = user_path(config.scratch) if config.scratch else self.store.root / ".scratch"
         # A store for jobs that leave nothing but the fact that they have passed.
         self.checks = self.scratch / "checks"
 

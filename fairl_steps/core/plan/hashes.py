@@ -1,6 +1,8 @@
 """Hashes of users' files, remembered between runs by each file's size and times."""
 
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from fairl_steps.core.errors import UserError
@@ -18,20 +20,25 @@ class Hashes:
         self.known: dict[str, tuple[list[int], str]] = read_json_or(file, {})
         self.unsaved_seconds = 0.0
 
-    def of(self, path: Path) -> str:
-        status, name = path.stat(), str(path.absolute())
+    def of(self, path: Path, compute: Callable[[Path], str] = hash_file, kind: str = "") -> str:
+        """`kind` names what `compute` gives, if that is not the hash of the file's bytes."""
+        status, name = path.stat(), f"{kind}{path.absolute()}"
         marks = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
         if name in self.known and self.known[name][0] == marks:
             return self.known[name][1]
         started = time.perf_counter()
         try:
-            content = hash_file(path)
+            content = compute(path)
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from None
         if time.time() - status.st_ctime > SETTLED:
             self.known[name] = marks, content
             self.unsaved_seconds += time.perf_counter() - started
         return content
+
+    def last_seen(self, path: Path) -> str | None:
+        """The hash that a file had when it was last read, though it may have changed since."""
+        return self.known[name][1] if (name := str(path.absolute())) in self.known else None
 
     def save(self) -> None:
         if self.unsaved_seconds:
@@ -41,4 +48,5 @@ class Hashes:
     def save_if_slow(self) -> None:
         """Even a command that only looks should not read a large model's weights twice."""
         if self.unsaved_seconds > SLOW_SECONDS:
-            self.save()
+            with suppress(PermissionError):  # It may be looking at another user's project.
+                self.save()

@@ -9,7 +9,7 @@ from fairl_steps.core.progress import say
 from fairl_steps.core.runtime.supervisor import reusable
 from fairl_steps.core.specs import Spec
 from fairl_steps.core.step import STEPS, steps_in_order
-from fairl_steps.core.store.artifacts import Store
+from fairl_steps.core.store.artifacts import MANIFEST, Store
 
 
 def is_current(spec: Spec) -> bool:
@@ -19,13 +19,23 @@ def is_current(spec: Spec) -> bool:
     """
     store, step = Store(spec.store), STEPS[spec.step]
     manifest = store.manifest(spec.id)
-    if manifest is None or step.missing_files(spec, manifest):
+    if manifest is None or step.damaged_files(spec, manifest):
         return False
     return step.precious or not store.parents_changed(manifest)
 
 
-def schedule(plan: Plan, forced: Collection[str]) -> set[str]:
-    """The ids of the jobs whose result is missing, forced, or made from a parent that will be or has been rebuilt.
+def damage(spec: Spec) -> str | None:
+    """What is wrong with a job's stored result, if anything is."""
+    manifest, file = Store(spec.store).manifest(spec.id), spec.store / spec.id / MANIFEST
+    if manifest is None:
+        return f"{file} cannot be read" if file.exists() else None
+    for file in STEPS[spec.step].damaged_files(spec, manifest):
+        return f"{file} has changed since it was made" if file.exists() else f"{file} is missing"
+    return None
+
+
+def schedule(plan: Plan, forced: Collection[str], only_looking: bool = False) -> set[str]:
+    """The ids of the jobs whose result is missing, damaged or forced, or whose parent will be or has been rebuilt.
 
     It marks the specs of those that are to be rebuilt, and adds the checks that guard them to the plan.
     """
@@ -36,10 +46,11 @@ def schedule(plan: Plan, forced: Collection[str]) -> set[str]:
     for artifact, job in plan.jobs.items():
         spec, step = job.spec, STEPS[job.spec.step]
         manifest = Store(spec.store).manifest(artifact)
-        gone = step.missing_files(spec, manifest) if manifest else []
-        if gone and step.precious and artifact not in rebuilt:
-            raise UserError(f"{gone[0]} is missing. Put it back, or train the stage again with `-R {spec.name}`.")
-        if gone or artifact in rebuilt:
+        if (fault := damage(spec)) and artifact not in rebuilt:
+            if step.precious and not only_looking:
+                raise UserError(f"{fault}. Put it back, or train the stage again with `-R {spec.name}`.")
+            say(f"{fault}, so {spec.name} has to run again.")
+        if fault or artifact in rebuilt:
             spec.rebuild_before = time.time()
         if manifest and changing.intersection(spec.parents):
             spec.follows_parents = True

@@ -60,6 +60,10 @@ class Planner:
             yield
         except UserError as error:
             raise UserError(f"{self.document.locate(*key)}: {error}") from None
+        except OSError as error:
+            raise UserError(
+                f"{self.document.locate(*key)}: {error.filename} cannot be read: {error.strerror}."
+            ) from None
 
     def add_target(self, name: str, ids: list[str], *key: str) -> None:
         if self.plan.targets.setdefault(name, ids) != ids:
@@ -94,10 +98,11 @@ class Planner:
         if package := OUTSIDE.get(step):
             ingredients = ingredients | {"package": [package.name, package.version]}
         version = VERSIONS.get(kind, 1)
-        artifact = fingerprint(kind, version, ingredients)
         defaults = {"store": plan.store.root, "scratch": plan.scratch, "follows_parents": not step.precious}
-        own = {"name": name, "step": step.name, "id": artifact, "version": version, "where": self.document.locate(*key)}
+        own = {"name": name, "step": step.name, "id": "", "version": version, "where": self.document.locate(*key)}
         spec = spec_class.model_validate(defaults | fields | own)
+        spec.servers = self.sources.servers(spec.services())
+        spec.id = fingerprint(kind, version, ingredients | {"servers": list(spec.servers.values())})
         outdated = False
         if version > 1 and not _has_begun(spec):
             outdated = self._keep_older_result(step, spec, kind, ingredients, formerly, forced)
@@ -138,7 +143,8 @@ class Planner:
                 )
                 if not _has_begun(older):
                     continue
-                outdated = step.is_changed_by_fixes(older)
+                # Version 1 did not note which server a variable led to.
+                outdated = bool(spec.servers) or step.is_changed_by_fixes(older)
                 if outdated and (forced or self.config.rebuild_outdated):
                     return False
                 spec.version, spec.id = older.version, older.id

@@ -6,16 +6,22 @@ import importlib.util
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from fairl_steps.core.errors import UserError, suggest
-from fairl_steps.core.files import files_under, hash_value, stamp
+from fairl_steps.core.files import files_under, hash_value, read_json_or, stamp, user_path, write_json
 from fairl_steps.core.plan.downloads import download, without_secrets
+from fairl_steps.core.plan.graph import Plan
 from fairl_steps.core.plan.hashes import Hashes
+from fairl_steps.core.plan.model_folders import FormerContents, decisive_files
 from fairl_steps.core.plan.pins import Pins, snapshot_folder
+from fairl_steps.core.plan.text_hashes import OTHER_SAVINGS, PLAIN, text_hash
 from fairl_steps.core.settings.config import Config
 from fairl_steps.core.settings.formats import format_of
+from fairl_steps.core.settings.services import Service, expand, without_credentials
 from fairl_steps.core.settings.sources import Model
 from fairl_steps.core.specs import Pretrained, Source
 
@@ -32,19 +38,48 @@ def _missing(path: Path) -> str:
 class Sources:
     """Looks at each path of a config once."""
 
-    def __init__(self, results: Path, pins_file: Path) -> None:
+    def __init__(self, results: Path, pins_file: Path, store: Path) -> None:
         self.results, self.pins, self.hashes = results, Pins(pins_file, results), Hashes(results / ".hashes.json")
-        self.hash, self.data = cache(self._hash), cache(self._data)
+        self.hash, self.data, self.text_hash = cache(self._hash), cache(self._data), cache(self._text_hash)
+        self.store, self.former_contents = store, FormerContents(store, results, self.hashes)
         self.models: dict[str, Pretrained] = {}
+        self.servers_file = results / ".servers.json"
+        # By each `url` as it is written, a hash of where it last led.
+        self.last_servers: dict[str, str] = read_json_or(self.servers_file, {})
 
     @classmethod
     def of(cls, config: Config) -> "Sources":
-        return cls(Path(config.results).expanduser(), Path(config.pins).expanduser())
+        plan = Plan(config)
+        return cls(plan.results, user_path(config.pins), plan.store.root)
 
     def save(self) -> None:
         """Write down the new pins and hashes. Commands that only look do not."""
         self.pins.save()
         self.hashes.save()
+        self.former_contents.save()
+        if self.last_servers != read_json_or(self.servers_file, {}):
+            write_json(self.servers_file, self.last_servers)
+
+    def servers(self, services: list[Service]) -> dict[str, str]:
+        """Hashes of the addresses that variables fill in. While one is not set, it stands for the server last used."""
+        urls = [service.url for service in services if service.is_found_through_environment]
+        for url in urls:
+            with suppress(UserError):
+                self.last_servers[url] = hash_value(without_credentials(expand(url)))[:16]
+        return {url: self.last_servers.get(url, "unknown") for url in urls}
+
+    def _text_hash(self, path: str, saving: tuple[str, str] = PLAIN) -> str:
+        return text_hash(Path(path), self.hashes, saving)
+
+    def file_hashes(self, source: Source) -> Iterator[dict[str, str]]:
+        """What stands for a source's files in a fingerprint, followed by each thing that may have in version 1."""
+        if source.kind != "files":
+            yield source.files
+            return
+        yield {path: self.text_hash(path) for path in source.files}
+        yield source.files
+        if any(self.store.glob("*/manifest.json")):
+            yield from ({path: self.text_hash(path, saving) for path in source.files} for saving in OTHER_SAVINGS)
 
     def _hash(self, path: Path) -> str:
         if not path.is_file():
@@ -65,7 +100,7 @@ class Sources:
         return self.models[written]
 
     def _model(self, model: Model) -> Pretrained:
-        folder, revision, stamps = Path(model.path).expanduser(), None, {}
+        folder, revision, stamps, decisive = user_path(model.path), None, {}, None
         if folder.is_dir():
             if model.revision:
                 raise UserError(f"'{folder}' is a folder, so `revision` has no effect. Remove it.")
@@ -73,10 +108,10 @@ class Sources:
                 adapter = (folder / "adapter_config.json").exists()
                 fix = "It holds an adapter: merge it first." if adapter else "Name the folder that holds the model."
                 raise UserError(f"'{folder}' has no config.json. {fix}")
-            files = [p for p in sorted(folder.iterdir()) if p.is_file() and not p.name.startswith(".")]
-            files = [p for p in files if p.name not in ("README.md", "manifest.json")]
-            content = hash_value({path.name: self.hash(path) for path in files})
-            stamps = {path.name: stamp(path) for path in files}
+            files = decisive_files(folder, model.trust_remote_code)
+            hashed = {name: self.hash(path) for name, path in files.items()}
+            content, decisive = self.former_contents.content(folder, hashed), hash_value(hashed)
+            stamps = {name: stamp(path) for name, path in files.items()}
         elif HUB_ID.fullmatch(model.path):
             content = revision = self.pins.commit("model", model.path, model.revision)
             folder = snapshot_folder(model.path, revision)
@@ -86,6 +121,7 @@ class Sources:
             path=model.path,
             revision=revision,
             content=content,
+            decisive_content=decisive if decisive != content else None,
             folder=folder.absolute(),
             stamps=stamps,
             dtype=model.dtype,
@@ -95,7 +131,7 @@ class Sources:
         )
 
     def _data(self, location: str, revision: str | None, split: str | None, whole_folder: bool = False) -> Source:
-        path = Path(location).expanduser()
+        path = user_path(location)
         kind, skipped = "files", []
         if "://" in location:
             files = download(location, self.results / ".downloads")

@@ -11,7 +11,7 @@ from fairl_steps.core.files import read_json_or
 from fairl_steps.core.log_reader import LogReader
 from fairl_steps.core.plan.fingerprint import tracked
 from fairl_steps.core.plan.graph import Job, Plan
-from fairl_steps.core.plan.pending import schedule
+from fairl_steps.core.plan.pending import damage, schedule
 from fairl_steps.core.progress import duration, quiet, warn
 from fairl_steps.core.runtime.supervisor import outside_packages
 from fairl_steps.core.specs import ModelRef, Spec
@@ -20,7 +20,7 @@ from fairl_steps.core.store.locks import is_held
 from fairl_steps.core.store.records import is_live, last_made
 
 # From the most urgent to the least.
-State = Literal["failed", "running", "out of date", "waiting", "to do", "done", "not needed"]
+State = Literal["failed", "damaged", "running", "out of date", "waiting", "to do", "done", "not needed"]
 # These enter a fingerprint only under some settings.
 SOMETIMES = ("micro_batch_size", "eval_steps", "critic")
 
@@ -80,6 +80,9 @@ def changes(plan: Plan, new: Spec, manifest: Manifest) -> list[str]:
     for name in ("settings", "rewards"):
         found += _differences("", before.get(name), after.get(name), *(tracked(dict(s).get(name)) for s in (old, new)))
     found += _file_changes(old, new)
+    found += [
+        f"{url} leads to another server" for url, then in old.servers.items() if new.servers.get(url, then) != then
+    ]
     if "source" in after and before["source"]["revision"] != after["source"]["revision"]:
         found.append(f"{after['source']['path']} is pinned to another commit")
     for old_model, new_model in zip(old.models(), new.models(), strict=False):
@@ -110,7 +113,7 @@ def _is_live(plan: Plan) -> bool:
 def states(plan: Plan) -> dict[str, JobStatus]:
     """By the jobs' ids."""
     with quiet():
-        pending = schedule(plan, set())
+        pending = schedule(plan, set(), only_looking=True)
     needed, made, live = plan.needed(pending), last_made(plan), _is_live(plan)
 
     def state(job: Job) -> tuple[State, str]:
@@ -122,6 +125,8 @@ def states(plan: Plan) -> dict[str, JobStatus]:
             return "done", duration((store.manifest(spec.id) or {}).get("duration", 0)) + note
         if spec.id not in needed:
             return "not needed", ""
+        if fault := damage(spec):
+            return "damaged", fault
         progress = read_json_or(spec.progress_file, None)
         saved = f"resumes from step {progress['step']}" if isinstance(progress, dict) else ""
         failure = read_json_or(spec.failure_file, None)

@@ -50,6 +50,8 @@ def reusable(spec: Spec, store: Store) -> bool:
     manifest = store.manifest(spec.id)
     if manifest is None or manifest["finished"] < spec.rebuild_before:
         return False
+    if not (step := STEPS[spec.step]).precious and step.damaged_files(spec, manifest):
+        return False
     return not (spec.follows_parents and store.parents_changed(manifest))
 
 

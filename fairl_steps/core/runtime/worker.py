@@ -9,9 +9,10 @@ import time
 import traceback
 from typing import Any
 
-from fairl_steps.core.errors import Cause, Failure
+from fairl_steps.core.errors import Cause, Failure, no_permission
 from fairl_steps.core.files import write_json
 from fairl_steps.core.runtime.startup import import_step
+from fairl_steps.core.secrets import hide_secrets
 from fairl_steps.core.specs import Spec
 from fairl_steps.core.step import STEPS
 from fairl_steps.core.store.artifacts import Store
@@ -32,11 +33,13 @@ def diagnose(error: BaseException, spec: Spec) -> tuple[Cause, str]:
         return error.cause, str(error)
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", "The job was stopped with Ctrl-C."
-    text = str(error)
+    text = hide_secrets(str(error))
     # torch.save and safetensors report a full disk in their own words.
-    full = re.search("No space left|quota exceeded|file write failed|unexpected pos \\d+ vs", text)
+    full = re.search("No space left|quota exceeded|file write failed|basic_ios::clear|unexpected pos \\d+ vs", text)
     if full or (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
         return "disk", DISK_FULL
+    if isinstance(error, PermissionError):
+        return "input", no_permission(error)
     if type(error).__name__ == "OutOfMemoryError" or "CUDA out of memory" in text:
         return "gpu_memory", f"{spec.where}: the GPU ran out of memory. {spec.memory_advice()}"
     if isinstance(error, MemoryError) or "can't allocate memory" in text:
@@ -59,7 +62,7 @@ def work(spec: Spec) -> None:
         except (Exception, KeyboardInterrupt) as error:
             cause, message = diagnose(error, spec)
             if not isinstance(error, Failure | KeyboardInterrupt):
-                traceback.print_exc()
+                print(hide_secrets(traceback.format_exc()), end="", file=sys.stderr)
             reserve.unlink(missing_ok=True)
             write_json(record, {"cause": cause, "message": message, "time": time.time()})
             # An ordinary exit could wait forever in the teardown of a process group whose other ranks are blocked.

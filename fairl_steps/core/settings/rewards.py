@@ -111,6 +111,10 @@ AnyReward = Annotated[Reward, Deferred(_any_reward)]
 RewardList = Annotated[list[AnyReward], as_list]
 
 
+def reward_servers(rewards: list[Reward]) -> list[Service]:
+    return [reward for reward in rewards if isinstance(reward, ServerReward)]
+
+
 def reward_models(rewards: list[Reward]) -> list[str]:
     return [reward.model for reward in rewards if isinstance(reward, ModelReward)]
 

@@ -8,12 +8,9 @@ from urllib.parse import urlsplit
 from pydantic import model_validator
 
 from fairl_steps.core.errors import UserError
+from fairl_steps.core.secrets import SECRET_NAME, is_secret_name, read_by_settings
 from fairl_steps.core.settings.base import Settings, Untracked, key, problem, shorthand
 
-SECRET_NAME = re.compile(
-    r"auth(?!or\b)|secret|passw|cookie|signature|credential|(api|access|hf).?(key|token)|(^|-)(key|token|sig)$",
-    re.IGNORECASE,
-)
 Version = Annotated[str | None, shorthand(str, int, float)]
 
 
@@ -39,6 +36,7 @@ def expand(setting: Any) -> Any:
     def value(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
             raise UserError(f"the environment variable {match[1]} is not set. Export it before you start the run.")
+        read_by_settings.add(match[1])
         return os.environ[match[1]].strip()
 
     if isinstance(setting, list):
@@ -46,6 +44,13 @@ def expand(setting: Any) -> Any:
     if isinstance(setting, dict):
         return {name: expand(item) for name, item in setting.items()}
     return re.sub(r"\$\{(\w+)\}", value, setting) if isinstance(setting, str) else setting
+
+
+def without_credentials(url: str) -> str:
+    """What tells one server from another: a key that is rotated does not."""
+    place, _, query = re.sub(r"(?<=://)[^/@]*@", "", url).partition("?")
+    kept = [pair for pair in query.split("&") if pair and not is_secret_name(pair.partition("=")[0])]
+    return "?".join([place.rstrip("/"), *kept])
 
 
 class Service(Settings):
@@ -65,6 +70,11 @@ class Service(Settings):
     def address(self) -> str | None:
         """The URL, where a fingerprint has nothing else to tell this server from another."""
         return None if self.version else self.url
+
+    @property
+    def is_found_through_environment(self) -> bool:
+        """Whether a variable decides which server this is, and no `version` says that it does not matter."""
+        return "${" in without_credentials(self.address or "")
 
     @model_validator(mode="after")
     def _no_secrets(self) -> Self:

@@ -2,23 +2,32 @@
 
 import errno
 import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import files_under, flush_to_disk, hash_file, hash_value, read_json_or, read_jsonl, stamp
+from fairl_steps.core.plan.hashes import Hashes
+from fairl_steps.core.progress import warn
 
 MANIFEST = "manifest.json"
 FORMAT = 1
+# A plan checks larger files by their size alone. They are hashed when a job opens them, and by `fairl verify`.
+SMALL = 256 << 20
 Manifest = dict[str, Any]
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    manifest: Manifest | None = read_json_or(folder / MANIFEST, None)
-    if manifest and manifest["format"] > FORMAT:
+    """None if there is none, or if it is damaged."""
+    manifest = read_json_or(folder / MANIFEST, None)
+    if not isinstance(manifest, dict) or "format" not in manifest:
+        return None
+    if manifest["format"] > FORMAT:
         raise UserError(f"{folder} was written by fairl {manifest['packages']['fairl']}. Upgrade fairl to use it.")
-    return manifest
+    return manifest if {"outputs", "output_hash", "stamps", "parents"} <= manifest.keys() else None
 
 
 def describe_outputs(folder: Path) -> dict[str, Any]:
@@ -35,17 +44,24 @@ def describe_outputs(folder: Path) -> dict[str, Any]:
     }
 
 
-def damaged_files(folder: Path, manifest: Manifest, trust_stamps: bool = True) -> list[str]:
-    """The outputs that are missing or differ from their hashes."""
+def damaged_files(
+    folder: Path, manifest: Manifest, trust_stamps: bool = True, hashed: Callable[[Path], str | None] = hash_file
+) -> list[str]:
+    """The outputs that are missing or differ from their hashes. Where `hashed` gives None, the size has to do."""
 
     def intact(name: str) -> bool:
-        path = folder / name
-        if not path.exists():
+        path, made = folder / name, manifest["stamps"][name]
+        if not path.exists() or (now := stamp(path))[0] != made[0]:
             return False
-        untouched = trust_stamps and stamp(path) == manifest["stamps"][name]
-        return untouched or hash_file(path) == manifest["outputs"][name]
+        return (trust_stamps and now == made) or hashed(path) in (None, manifest["outputs"][name])
 
     return [name for name in manifest["outputs"] if not intact(name)]
+
+
+@cache
+def _hashes_of(store: Path) -> Hashes:
+    """A store that was copied has new times on all its files, which should not be read at every plan."""
+    return Hashes(store / ".hashes.json")
 
 
 def final_validation(folder: Path, manifest: Manifest) -> dict[str, float]:
@@ -63,6 +79,13 @@ class Store:
 
     def lock_file(self, artifact: str) -> Path:
         return self.root / ".locks" / artifact
+
+    def damaged_files(self, artifact: str, manifest: Manifest) -> list[Path]:
+        """As far as a quick look shows."""
+        folder, hashes = self.root / artifact, _hashes_of(self.root.absolute())
+        found = damaged_files(folder, manifest, hashed=lambda f: hashes.of(f) if f.stat().st_size < SMALL else None)
+        hashes.save_if_slow()
+        return [folder / name for name in found]
 
     def build_of(self, artifact: str, output_hash: str) -> Path:
         """Where one build of an artifact is, though it may have been replaced since."""
@@ -96,6 +119,8 @@ class Store:
         final, discarded = self.root / artifact, self.root / f".discarded-{artifact}"
         if final.exists():
             old, new = read_manifest(final), read_manifest(built)
+            if old:
+                self._keep_edits(artifact, old)
             # Trained weights are never overwritten: other stages may have been trained on top of them.
             keep = keep_replaced and old and new and old["output_hash"] != new["output_hash"]
             aside = self._replaced(artifact, old["output_hash"]) if old and keep else discarded
@@ -112,6 +137,15 @@ class Store:
             flush_to_disk(incoming)
             incoming.rename(final)
         shutil.rmtree(discarded, ignore_errors=True)
+
+    def _keep_edits(self, artifact: str, manifest: Manifest) -> None:
+        """A file that was changed in a result may hold somebody's work."""
+        for file in self.damaged_files(artifact, manifest):
+            if file.exists() and file.suffix not in (".safetensors", ".parquet"):
+                copy = self.root / ".edited" / file.relative_to(self.root)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+                warn(f"{file.name} had been changed by hand. That version is now {copy}.")
 
     def _replaced(self, artifact: str, output_hash: str) -> Path:
         return self.root / f"{artifact}@{output_hash[:12]}"

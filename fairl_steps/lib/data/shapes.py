@@ -150,7 +150,7 @@ SHAPES = [
     Shape("Alpaca", {"instruction", "output"}, _alpaca(completion="output")),
     Shape("Alpaca", {"instruction", "input", "output"}, _alpaca(completion="output")),
     Shape("Alpaca", {"instruction", "response"}, _alpaca(completion="response")),
-    Shape("Alpaca preferences", {"instruction", *PAIR}, _alpaca(**PAIR)),
+    Shape("Alpaca preferences", {"instruction", *PAIR}, _alpaca(chosen="chosen", rejected="rejected")),
     renaming("ShareGPT", messages="conversations"),
     renaming("ShareGPT preferences", False, prompt="conversations", **PAIR),
     Shape("OpenAI preferences", {"input", "preferred_output", "non_preferred_output"}, _openai_preference),

@@ -22,7 +22,7 @@ def to_tool_call(call: Any, name: str) -> Row:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError(f"'{name}' has a tool call without a name: {brief(call)}.")
-    arguments = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
     for _ in range(3):  # Each program that has passed them on may have encoded them again.
         arguments = parsed(arguments, f"{name}: arguments")
     if not isinstance(arguments, dict):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.secrets import hide_secrets
 from fairl_steps.core.settings.rewards import FunctionReward
 from fairl_steps.core.settings.services import expand
 from fairl_steps.lib.rewards.base import Completion, Scorer, checked, columns
@@ -18,7 +19,7 @@ from fairl_steps.lib.rewards.base import Completion, Scorer, checked, columns
 def _raised(name: str, error: Exception) -> UserError:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "<frozen" not in frame.filename]
     place = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
-    return UserError(f"the reward {name} raised {type(error).__name__}: {error}{place}.")
+    return UserError(f"the reward {name} raised {type(error).__name__}: {hide_secrets(str(error))}{place}.")
 
 
 def _load(name: str) -> Any:
@@ -61,6 +62,8 @@ def user_function(settings: FunctionReward) -> Scorer:
         try:
             return checked(values, len(completions))
         except ValueError as error:
-            raise UserError(f"the reward {settings.function} {error}. Return one finite number for each.") from None
+            raise UserError(
+                f"the reward {settings.function} {hide_secrets(str(error))}. Return one finite number for each."
+            ) from None
 
     return score

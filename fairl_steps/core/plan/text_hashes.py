@@ -1,0 +1,28 @@
+"""What stands for a data file in a fingerprint: its text, however that is compressed, encoded and ended."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+
+from fairl_steps.core.plan.hashes import Hashes
+from fairl_steps.core.settings.formats import TEXT_FORMATS, format_of
+from fairl_steps.core.text import open_text
+
+# Ways to save a text, as what begins it and what ends its lines.
+PLAIN = ("", "\n")
+OTHER_SAVINGS = [("", "\r\n"), ("\ufeff", "\r\n"), ("\ufeff", "\n")]
+
+
+def _hash_text(path: Path, saving: tuple[str, str]) -> str:
+    digest = hashlib.sha256(saving[0].encode())
+    with open_text(path) as text:
+        while piece := text.read(1 << 22):
+            digest.update(piece.replace("\n", saving[1]).encode(errors="surrogateescape"))
+    return digest.hexdigest()
+
+
+def text_hash(path: Path, hashes: Hashes, saving: tuple[str, str] = PLAIN) -> str:
+    """The hash that a file would have if it were saved that way. A format that is not text keeps its own."""
+    if format_of(path) not in TEXT_FORMATS:
+        return hashes.of(path)
+    return hashes.of(path, partial(_hash_text, saving=saving), kind=f"text {''.join(saving).encode().hex()} ")

@@ -116,6 +116,11 @@ def test_only_the_results_that_a_fix_changes_are_called_outdated(released):
     assert not outdated & {"dpo", "ppo", "merge_dpo", "samples_base", "teacher_hosted", "mmlu_base", "prepare_rows"}
 
 
+def test_scores_from_before_and_after_a_fix_are_not_compared_in_silence(released):
+    released.run(forced=["exact_base"], report=True)
+    assert "scored before a fix to fairl, unlike the other models" in released.path("report.html").read_text()
+
+
 def test_wrappers_get_their_towers_back_from_a_new_merge_and_train_nothing(released_families):
     project, stages = released_families, released_families.config["stages"]
     losses = {name: project.read(f"evaluation/fit/{name}/summary.json")["loss"] for name in stages}

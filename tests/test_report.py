@@ -3,12 +3,14 @@
 import csv
 import random
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from project import require_installed, sample_rows, stage
+from project import Project, require_installed, sample_rows, stage
 
+from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import write_json, write_jsonl
 from fairl_steps.core.specs import ModelNote, Node
 from fairl_steps.evaluate.mmlu_categories import CATEGORY
@@ -103,6 +105,102 @@ def test_every_section_works_and_text_stays_text(project, page):
     assert page.evaluate("window.pwned") is None and page.locator("main img, main a").count() == 0
     with project.path("report/subjects.csv").open(encoding="utf-8-sig") as file:
         assert next(csv.DictReader(file))["subject"] == f"'{HOSTILE}"
+
+
+LONG = "a_stage_whose_name_is_as_long_as_that_of_a_sweeps_variant"
+CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+
+
+@pytest.fixture(scope="module")
+def mixed_report(tmp_path_factory, model):
+    """With a gate that fails and one that holds, a stage that is worse, a tie, rows that are cut, and tool calls."""
+    folder = tmp_path_factory.mktemp("mixed")
+    with chdir(folder):
+        project = Project(folder, model)
+        turns = [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "rain"}]
+        chats = [
+            {
+                "messages": [{"role": "user", "content": f"say {n} " + "the cat sat " * (n % 9)}, *turns],
+                "answer": f"Needle{n}.",
+            }
+            for n in range(60)
+        ]
+        data = {"rows": "rows.jsonl", "chats": project.write("chats.jsonl", chats)}
+        stages = {
+            "good": stage("sft", max_steps=8, max_length=20),
+            LONG: stage("sft", learning_rate=0.9, **{"from": "good"}),
+            "slow": stage("sft", learning_rate=1e-5, schedule="constant", warmup=0, lora={"r": 4}),
+        }
+        tasks = {
+            "chats": {"task": "exact_match", "data": "chats", "max_new_tokens": 2, "gate": {"max_drop": 0.5}},
+            "fit": {"task": "loss", "data": "rows", "gate": {"max_drop": 0.1}},
+        }
+        with pytest.raises(UserError, match="The gate on fit fails"):
+            project.run(data=data, stages=stages, evaluation=tasks, report=True)
+        return project.path("report.html").resolve().as_uri()
+
+
+# The texts that reach beyond the window, or beyond a box that they are in.
+CUT_OFF = """() => [...document.querySelectorAll("main :is(h2, h3, td, .tag, dd, .alert, select, summary)")]
+  .filter((one) => {
+    const box = (one.closest(".scroll, .card") ?? document.documentElement).getBoundingClientRect();
+    const sticksOut = one.getBoundingClientRect().right > box.right + 1;
+    return one.checkVisibility() && (sticksOut || one.scrollWidth > one.clientWidth + 1);
+  }).map((one) => one.textContent.slice(0, 60))"""
+
+
+@pytest.mark.parametrize("width", [1024, 390])
+def test_everything_can_be_read_at_this_width(mixed_report, page, width, tmp_path):
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(mixed_report)
+    page.locator("#lineage summary").first.click()
+    draw_everything(page)
+    page.screenshot(path=tmp_path / "page.png", full_page=True)
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    assert page.evaluate(CUT_OFF) == []
+    assert page.locator("td .tag.worse").first.is_visible() and LONG in page.inner_text(".alert.failed")
+    assert min(cell.bounding_box()["width"] for cell in page.locator("#responses tbody tr:first-child td").all()) > 200
+
+
+def test_the_page_says_what_happened(mixed_report, page):
+    page.goto(mixed_report)
+    assert "The other gates hold: chats, fit (in part)" in page.inner_text(".held")
+    tie, won = page.locator("#comparison .card").all()
+    assert "All 4 models tie at 0.0%" in tie.inner_text() and tie.locator(".winner").count() == 0
+    assert won.locator(".winner .name").inner_text() == "good"
+    assert "replies were cut off" in page.inner_text("#comparison")
+    assert 'assistant: calls weather({"city": "Oslo"})' in page.inner_text("#responses tbody tr")
+    cut = page.locator("#dropped tr", has_text="cut at max_length")
+    assert cut.locator(".name").inner_text() == "stage good" and int(cut.locator("[data-label=Cut]").inner_text()) > 0
+    slow = page.locator("#lineage details").last
+    chosen, defaults = (slow.locator(f".{kind}").text_content() for kind in ("chosen", "defaults"))
+    assert "lora.r: 4" in chosen and "schedule: constant" in chosen and "adam_beta1" not in chosen
+    assert "adam_beta1: 0.9" in defaults and "lora.r:" not in defaults
+
+
+def test_a_constant_learning_rate_is_not_drawn_as_zero(mixed_report, page):
+    page.goto(mixed_report)
+    draw_everything(page)
+    plot = page.locator("#curves .card").last.locator(".plot").last
+    assert plot.evaluate("plot => plot.layout.yaxis.range") == pytest.approx([0, 2e-5])
+    assert "1e\u22125" in [label.replace(".0", "") for label in plot.locator(".ytick").all_text_contents()]
+
+
+def test_search_finds_and_marks_the_expected_text(mixed_report, page):
+    page.goto(mixed_report)
+    page.fill("#responses input", "needle4.")
+    assert page.inner_text("#responses .count") == "1 question(s)."
+    assert page.locator("#responses mark").all_inner_texts() == ["Needle4."]
+
+
+def test_another_model_keeps_your_place(mixed_report, page):
+    page.goto(mixed_report)
+    page.click("#responses button")
+    page.locator("#responses tbody tr").nth(40).evaluate("row => row.scrollIntoView({block: 'center'})")
+    before = page.locator("#responses tbody tr").nth(40).bounding_box()["y"]
+    page.locator("#responses select").last.evaluate("one => { one.value = 'good'; one.onchange(); }")
+    assert page.locator("#responses th").last.inner_text() == "good"
+    assert page.locator("#responses tbody tr").nth(40).bounding_box()["y"] == pytest.approx(before, abs=40)
 
 
 def large_report(folder):

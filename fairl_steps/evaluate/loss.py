@@ -31,6 +31,7 @@ def evaluate(spec: TaskSpec, settings: Loss) -> Scored:
     ]
     questions = Questions([[sequence.ids, sequence.trained] for sequence in group] for group in groups)
     questions.mark(samples)
+    distinct = [samples[first] for first, *_ in questions.positions]
     sums, tokens = questions.means(sums), [tokens[first] for first, *_ in questions.positions]
     loss, usual = sum(sums) / sum(tokens), sum(tokens) / len(tokens)
     # The loss is a ratio of two sums over rows. To first order, it varies as the mean of these does.

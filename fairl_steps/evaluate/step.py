@@ -14,6 +14,7 @@ from fairl_steps.infer import task_runtime
 from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.lib import parts
 from fairl_steps.lib.data.stored import is_first_sample
+from fairl_steps.lib.data.tool_calls import shown_with_calls
 from fairl_steps.lib.models import hardware
 
 
@@ -37,7 +38,10 @@ def run(spec: TaskSpec) -> dict[str, Any]:
         write_json(spec.output / "summary.json", summary)
         write_jsonl(spec.output / "samples.jsonl", scored.samples)
         firsts = filter(is_first_sample, scored.samples)
-        answers = [str(sample.get("response", sample.get("prediction", ""))) for sample in firsts]
+        answers = [
+            shown_with_calls(str(sample.get("response", sample.get("prediction", ""))), sample.get("tool_calls"))
+            for sample in firsts
+        ]
         scores = {"scores": scored.scores, "basis": scored.basis, "own_scores": scored.own_scores}
         write_json(spec.output / "scores.json", scores | {"answers": [] if scored.own_scores else answers})
     say(f"{summary['metric']} {summary[summary['metric']]:.4g} on {summary['n']} questions")

@@ -13,6 +13,7 @@ from typing import Any
 from fairl_steps.core.files import read_whole_lines
 from fairl_steps.lib.data.messages import as_turns, before_reply
 from fairl_steps.lib.data.stored import is_first_sample
+from fairl_steps.lib.data.tool_calls import shown_with_calls
 from fairl_steps.lib.scores.findings import Findings
 from fairl_steps.report.jobs import ReportSpec
 from fairl_steps.report.tables import linked
@@ -50,6 +51,23 @@ def _text(value: Any) -> str:
     return text if len(text) <= LONGEST_TEXT else f"{text[: LONGEST_TEXT // 2]} […] {text[-LONGEST_TEXT // 2 :]}"
 
 
+def _turn(message: dict[str, Any]) -> str:
+    return shown_with_calls(_text(message.get("content")), message.get("tool_calls"))
+
+
+def _response(line: dict[str, Any]) -> str:
+    """An endpoint's tool calls come beside its text, where a local model's are in it."""
+    return shown_with_calls(line["response"], line.get("tool_calls"))
+
+
+def _expected(sample: dict[str, Any]) -> str:
+    if sample.get("answer") is not None:
+        return _text(sample["answer"])
+    last = (sample.get("messages") or [None])[-1]
+    is_reply = isinstance(last, dict) and last.get("role") == "assistant"
+    return _text(_turn(last)) if is_reply else ""
+
+
 def _asked(sample: dict[str, Any]) -> str:
     if isinstance(sample.get("choices"), list) and {"subject", "question"} <= sample.keys():
         choices = (f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, sample["choices"], strict=False))
@@ -58,7 +76,7 @@ def _asked(sample: dict[str, Any]) -> str:
     turns = as_turns(prompt, "user")
     if not (isinstance(prompt, list) and all(isinstance(turn, dict) and "role" in turn for turn in turns)):
         return _text(prompt)
-    return _text("\n".join(f"{turn['role']}: {_text(turn.get('content'))}" for turn in before_reply(turns)))
+    return _text("\n".join(f"{turn['role']}: {_turn(turn)}" for turn in before_reply(turns)))
 
 
 def _first_samples(file: Path) -> Iterator[dict[str, Any]]:
@@ -70,7 +88,7 @@ def _within_budget(samples: Iterator[dict[str, Any]], answers: list[Iterator[str
     questions, expected, rows, size = [], [], [], 0
     for sample, *given in zip(samples, *answers, strict=False):
         questions.append(_asked(sample))
-        expected.append(_text(sample.get("answer")))
+        expected.append(_expected(sample))
         rows.append(list(map(_text, given)))
         if (size := size + len(questions[-1]) + sum(map(len, rows[-1]))) > MOST_CHARACTERS:
             break
@@ -83,7 +101,11 @@ def responses(spec: ReportSpec, findings: Findings) -> dict[str, dict[str, Any]]
     jobs: dict[str, dict[str, Any]] = {}
     for task, results in findings.results.items():
         first = next(iter(results.values()))
-        comparable = {model: result for model, result in results.items() if result.basis == first.basis}
+        comparable = {
+            model: result
+            for model, result in results.items()
+            if (result.basis, len(result.answers)) == (first.basis, len(first.answers))
+        }
         samples = _first_samples(spec.store / first.id / "samples.jsonl")
         if any(first.answers):
             job = _within_budget(samples, [iter(result.answers) for result in comparable.values()])
@@ -96,6 +118,6 @@ def responses(spec: ReportSpec, findings: Findings) -> dict[str, dict[str, Any]]
         name, _, model = path.partition("/")
         files[name][findings.proper(model)] = spec.store / artifact / "responses.jsonl"
     for name, models in files.items():
-        answers: list[Iterator[str]] = [(one["response"] for one in _first_samples(file)) for file in models.values()]
+        answers: list[Iterator[str]] = [map(_response, _first_samples(file)) for file in models.values()]
         jobs[name] = _within_budget(_first_samples(next(iter(models.values()))), answers) | {"models": list(models)}
     return jobs

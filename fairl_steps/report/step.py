@@ -18,6 +18,7 @@ from fairl_steps.lib.scores.findings import Findings
 from fairl_steps.overlap.jobs import overlap_warning
 from fairl_steps.report import contents, tables
 from fairl_steps.report.jobs import ReportSpec
+from fairl_steps.report.summary import score_warnings
 
 PAGE = Path(__file__).with_name("page")
 
@@ -66,6 +67,11 @@ def run(spec: ReportSpec) -> dict[str, Any]:
     )
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     overlaps = (overlap_warning(task, spec.store / made) for task, made in tables.linked(spec, "overlap").items())
+    evaluations = {
+        (task, model): spec.store / result.id
+        for task, results in findings.results.items()
+        for model, result in results.items()
+    }
     page = environment.get_template("report.html.jinja").render(
         spec=spec,
         name=Path(spec.folder).name,
@@ -76,7 +82,8 @@ def run(spec: ReportSpec) -> dict[str, Any]:
         choices={
             name: read_json(spec.store / made / "choice.json") for name, made in tables.linked(spec, "best").items()
         },
-        warnings=list(filter(None, overlaps)),
+        warnings=[*score_warnings(evaluations), *filter(None, overlaps)],
+        settings={row["model"]: tables.chosen_and_defaults(row["settings"]) for row in rows["lineage"]},
         graph=_graph(spec, manifests),
         data=drawn_by_script,
         wording=wording,

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from fairl_steps.core.files import read_json
+from fairl_steps.core.plan.fingerprint import VERSIONS
+from fairl_steps.core.store.artifacts import read_manifest
 from fairl_steps.lib.scores.wording import Finding, difference, interval, score, table
 from fairl_steps.overlap.jobs import overlap_warning
 
@@ -10,13 +12,29 @@ from fairl_steps.overlap.jobs import overlap_warning
 Summaries = dict[tuple[str, str], Finding]
 
 
-def score_warnings(summaries: Summaries) -> list[str]:
-    """A warning that several models share is given once."""
+def _mixed_versions(folders: dict[tuple[str, str], Path], summaries: Summaries) -> list[str]:
+    older: dict[str, list[str]] = {}
+    for (task, model), folder in folders.items():
+        version = (read_manifest(folder) or {}).get("version", VERSIONS["evaluation"])
+        if version < VERSIONS["evaluation"] and summaries[task, model].get("task") not in ("mmlu", "lm_eval"):
+            older.setdefault(task, []).append(model)
+    return [
+        f"{task} ({', '.join(models)}): scored before a fix to fairl, unlike the other models. "
+        f"Score all alike with `-R {task}`."
+        for task, models in older.items()
+        if len(models) < sum(other == task for other, _ in folders)
+    ]
+
+
+def score_warnings(folders: dict[tuple[str, str], Path]) -> list[str]:
+    """For evaluations' folders, by their task and model. A warning that several models share is given once."""
+    summaries = {key: read_json(folder / "summary.json") for key, folder in folders.items()}
     models: dict[tuple[str, str], list[str]] = {}
     for (task, model), summary in summaries.items():
         for warning in summary.get("warnings", []):
             models.setdefault((task, warning), []).append(model)
-    return [f"{task} ({', '.join(names)}): {warning}" for (task, warning), names in models.items()]
+    own = [f"{task} ({', '.join(names)}): {warning}" for (task, warning), names in models.items()]
+    return own + _mixed_versions(folders, summaries)
 
 
 def _scores(summaries: Summaries) -> str:
@@ -48,16 +66,14 @@ def summarize(folder: Path, links: list[str]) -> str:
     """Each model's scores, and where the models and responses are, for the `links` that exist under `folder`."""
     present = [link.split("/") for link in links if (folder / link).exists()]
     evaluations = [parts for parts in present if parts[0] == "evaluation" and "_snapshot-" not in parts[2]]
-    summaries = {
-        (task, model): read_json(folder / "evaluation" / task / model / "summary.json")
-        for _, task, model in evaluations
-    }
+    folders = {(task, model): folder / "evaluation" / task / model for _, task, model in evaluations}
+    summaries = {key: read_json(evaluation / "summary.json") for key, evaluation in folders.items()}
     blocks = [_scores(summaries)] if evaluations else []
     if ["report"] in present:
         findings = read_json(folder / "report" / "findings.json")
         blocks.append(_differences(findings["comparisons"]))
         blocks.append("\n".join(f"{name} is {stage}." for name, stage in findings["best"].items()))
-    blocks.append("\n".join(f"Warning: {line}" for line in score_warnings(summaries)))
+    blocks.append("\n".join(f"Warning: {line}" for line in score_warnings(folders)))
     for _, task in (parts for parts in present if parts[0] == "overlap"):
         if warning := overlap_warning(task, folder / "overlap" / task):
             blocks.append(f"Warning: {warning}")

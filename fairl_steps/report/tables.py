@@ -1,13 +1,24 @@
 """The report's tables other than scores and comparisons, as rows that both the page and the CSV files show."""
 
+import json
+from functools import cache
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from fairl_steps.core.files import read_json
+from fairl_steps.core.settings.training import AnyStage, Stage
 from fairl_steps.core.store.artifacts import Manifest, final_validation
 from fairl_steps.lib.scores.findings import Findings, Result
 from fairl_steps.report.jobs import ReportSpec
 
 Rows = list[dict[str, Any]]
+CUT = "cut at max_length"
+
+
+@cache
+def _stage_type() -> TypeAdapter[Stage]:
+    return TypeAdapter(AnyStage)
 
 
 def linked(spec: ReportSpec, section: str) -> dict[str, str]:
@@ -62,18 +73,41 @@ def snapshots(spec: ReportSpec, manifests: dict[str, Manifest], findings: Findin
 
 
 def dropped(spec: ReportSpec) -> Rows:
-    """A row for each reason. Stages that lose the same rows, as a sweep's variants do, are listed once."""
+    """A row for each reason that rows were dropped or cut. A sweep's variants share one, if they lose the same."""
     files = {f"data {name}": spec.store / made / "report.json" for name, made in linked(spec, "data").items()}
     reports = [(place, read_json(file)) for place, file in files.items()]
     for name, artifact in linked(spec, "stages").items():
         reports.append((f"stage {spec.notes[name].sweep or name}", read_json(spec.store / artifact / "rows.json")))
-    rows = [
-        {"where": place, "read": report["rows_read"], "kept": report["rows_kept"], "dropped": count, "reason": reason}
-        | {"first": report["first_dropped"].get(reason, "")}
-        for place, report in reports
-        for reason, count in (report["dropped"] or {"": 0}).items()
-    ]
+    rows = []
+    for place, report in reports:
+        counts = [(reason, count, 0) for reason, count in report["dropped"].items()]
+        if CUT in report["notes"]:
+            counts.append((CUT, 0, report["notes"][CUT]))
+        rows += [
+            {"where": place, "read": report["rows_read"], "kept": report["rows_kept"], "dropped": lost}
+            | {"reason": reason, "first": report["first_dropped"].get(reason, ""), "cut": cut}
+            for reason, lost, cut in counts or [("", 0, 0)]
+        ]
     return list({tuple(row.values()): row for row in rows}.values())
+
+
+def chosen_and_defaults(settings: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
+    """A stage's settings that differ from their defaults, and the others. Inner keys are written as in `lora.r`."""
+
+    def flat(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name, value in values.items():
+            if isinstance(value, dict):
+                found |= flat(value, f"{prefix}{name}.") if value else {prefix + name: "{}"}
+            elif value is not None:
+                found[prefix + name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return found
+
+    stage = _stage_type().validate_python(settings)
+    chosen = flat({"method": settings["method"]} | stage.model_dump(mode="json", exclude_defaults=True))
+    if chosen.get("lora") == "{}":
+        chosen["lora"] = "true"
+    return chosen, {name: value for name, value in flat(settings).items() if name not in chosen}
 
 
 def lineage(spec: ReportSpec, manifests: dict[str, Manifest], findings: Findings) -> Rows:

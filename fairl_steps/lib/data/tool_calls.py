@@ -73,3 +73,15 @@ def with_arguments_as_text(call: Row) -> Row:
     """A tool call as OpenAI's API has it."""
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def shown_with_calls(text: str, calls: object) -> str:
+    """For people: a turn's text, and a line such as `calls weather({"city": "Oslo"})` for each of its tool calls."""
+    lines = [text] if text else []
+    for call in calls if isinstance(calls, list) else []:
+        try:
+            function = to_tool_call(call, "reply")["function"]
+            lines.append(f"calls {function['name']}({json.dumps(function['arguments'], ensure_ascii=False)})")
+        except UserError:
+            lines.append(f"calls {json.dumps(call, ensure_ascii=False)}")
+    return "\n".join(lines)

@@ -22,6 +22,15 @@ function select(label, options, chosen, onchange) {
   return made;
 }
 
+const cell = (label, className, ...children) => {
+  const made = element("td", { className }, ...children);
+  made.dataset.label = label;
+  return made;
+};
+
+// A text in pieces, with each match of the pattern marked.
+const marked = (text, pattern) => (pattern ? text.split(pattern).map((piece, n) => (n % 2 ? element("mark", {}, piece) : piece)) : [text]);
+
 function card(section, ...children) {
   return document.getElementById(section).appendChild(element("div", { className: "card" }, ...children));
 }
@@ -37,6 +46,13 @@ const observer = new IntersectionObserver(
   { rootMargin: "300px" },
 );
 
+// Plotly gives a constant an axis from -1 to 1, on which a learning rate of 1e-5 looks like 0.
+function rangeIfFlat(traces) {
+  const values = distinct(traces.flatMap((trace) => trace.y)).filter((value) => value !== undefined);
+  const isFlat = values.length === 1 && values[0] !== 0 && !traces.some((trace) => trace.error_y);
+  return isFlat ? [Math.min(0, 2 * values[0]), Math.max(0, 2 * values[0])] : undefined;
+}
+
 function plot(title, traces, layout = {}) {
   const box = element("div", { className: "plot" });
   const common = {
@@ -45,7 +61,7 @@ function plot(title, traces, layout = {}) {
     font: { family: "system-ui, sans-serif", size: 11 },
     showlegend: false,
     xaxis: { title: { text: "step", standoff: 4 }, zeroline: false },
-    yaxis: { zeroline: false },
+    yaxis: { zeroline: false, automargin: true, exponentformat: "e", range: rangeIfFlat(traces) },
     hoverlabel: { namelength: -1 },
   };
   undrawn.set(box, () => Plotly.newPlot(box, traces, { ...common, ...layout }, { responsive: true, displayModeBar: false }));
@@ -96,17 +112,17 @@ function sweep(name) {
   const metrics = distinct(rows.flatMap(Object.keys)).filter((key) => !["sweep", "variant", "values"].includes(key));
   const main = /^score\/|^eval_(loss|reward|accuracy|rewards\/accuracies)$/;
   const columns = metrics.filter((metric) => main.test(metric));
-  const heading = (text) => element("th", { className: "number" }, text.replace(/^score\//, ""));
-  const cell = (text) => element("td", { className: "number" }, text);
+  const title = (column) => column.replace(/^score\//, "");
+  const heading = (column) => element("th", { className: "number" }, title(column));
   const line = (row) => element(
     "tr",
     { className: Object.values(data.best).includes(row.variant) ? "winner" : "" },
-    element("td", {}, row.variant),
-    ...keys.map((key) => cell(written(row.values[key] ?? null))),
-    ...columns.map((metric) => cell(rounded(row[metric]))),
+    element("td", { className: "name" }, row.variant),
+    ...keys.map((key) => cell(key, "number", written(row.values[key] ?? null))),
+    ...columns.map((metric) => cell(title(metric), "number", rounded(row[metric]))),
   );
   const head = element("thead", {}, element("tr", {}, element("th", {}, "Variant"), ...[...keys, ...columns].map(heading)));
-  const box = card("sweeps", element("h3", {}, name), element("div", { className: "scroll" }, element("table", {}, head, ...rows.map(line))));
+  const box = card("sweeps", element("h3", {}, name), element("div", { className: "scroll" }, element("table", { className: "stacks" }, head, ...rows.map(line))));
   if (!metrics.length) return;
   const plots = element("div", { className: "plots" });
   const draw = () => plots.replaceChildren(...keys.map((key) => plot(
@@ -139,49 +155,62 @@ function subjects(task) {
   card("subjects", element("h3", {}, task), map);
 }
 
-// Shows the questions with these numbers, each with the answers of the models in `columns`.
-function answers(job, columns, numbers) {
+// Shows the first `shown` of the questions with these numbers, each with the answers of the models in `columns`.
+function answers(job, columns, numbers, pattern = null, shown = ROWS_AT_ONCE) {
   const answer = (column, number) => {
     const score = job.scores?.[column][number];
-    const marked = job.metric === "accuracy" && (score === 0 || score === 1);
-    const note = score === undefined ? [] : [element("small", {}, marked ? ["wrong", "right"][score] : `${job.metric} ${score}`)];
-    return element("td", { className: marked ? ["wrong", "right"][score] : "" }, job.answers[column][number], ...note);
+    const verdict = job.metric === "accuracy" ? ["wrong", "right"][score] : undefined;
+    const note = score === undefined ? [] : [element("small", {}, verdict ?? `${job.metric} ${score}`)];
+    return cell(job.models[column], verdict ?? "", ...marked(job.answers[column][number], pattern), ...note);
   };
   const line = (number) => {
-    const expected = job.expected[number] ? [element("small", {}, `Expected: ${job.expected[number]}`)] : [];
-    return element("tr", {}, element("td", {}, job.questions[number], ...expected), ...columns.map((column) => answer(column, number)));
+    const expected = job.expected[number] ? [element("small", {}, "Expected: ", ...marked(job.expected[number], pattern))] : [];
+    const question = element("td", {}, ...marked(job.questions[number], pattern), ...expected);
+    return element("tr", {}, question, ...columns.map((column) => answer(column, number)));
   };
   const head = element("tr", {}, ...["Question", ...columns.map((column) => job.models[column])].map((name) => element("th", {}, name)));
   const body = element("tbody", {});
-  const more = element("button", { onclick: () => extend() }, "Show more");
-  const extend = () => {
-    body.append(...numbers.slice(body.children.length, body.children.length + ROWS_AT_ONCE).map(line));
+  const more = element("button", { onclick: () => extend(ROWS_AT_ONCE) }, "Show more");
+  const extend = (count) => {
+    body.append(...numbers.slice(body.children.length, body.children.length + count).map(line));
     more.hidden = body.children.length >= numbers.length;
   };
-  extend();
+  extend(shown);
   const partial = job.total > job.questions.length ? ` The page holds the first ${job.questions.length} of ${job.total}; the job's own files hold all.` : "";
   const count = element("p", { className: "faint count" }, `${numbers.length} question(s).${partial}`);
-  const table = element("table", { className: "texts" }, element("thead", {}, head), body);
+  const table = element("table", { className: "texts stacks" }, element("thead", {}, head), body);
   return [count, element("div", { className: "scroll" }, table, more)];
 }
 
 function responses() {
   const [pickers, shown] = [element("span", { className: "controls", style: "margin:0" }), element("div", {})];
-  const draw = () => {
+  const draw = (rows = ROWS_AT_ONCE) => {
     const job = data.jobs[jobs.value];
     const columns = [...pickers.children].map((picker) => job.models.indexOf(picker.value));
-    const wanted = search.value.toLowerCase();
-    const holds = (number) => [job.questions, ...columns.map((column) => job.answers[column])].some((texts) => texts[number].toLowerCase().includes(wanted));
-    shown.replaceChildren(...answers(job, columns, [...job.questions.keys()].filter(holds)));
+    const pattern = search.value && new RegExp(`(${search.value.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")})`, "i");
+    const searched = [job.questions, job.expected, ...columns.map((column) => job.answers[column])];
+    const holds = (number) => !pattern || searched.some((texts) => pattern.test(texts[number]));
+    shown.replaceChildren(...answers(job, columns, [...job.questions.keys()].filter(holds), pattern, rows));
+  };
+  // With another model's answers, the question that was at the top stays there.
+  const redraw = () => {
+    const rows = () => [...shown.querySelectorAll("tbody tr")];
+    const box = () => shown.querySelector(".scroll");
+    const offset = (row) => row.getBoundingClientRect().top - box().getBoundingClientRect().top;
+    const before = rows();
+    const first = before.findIndex((row) => offset(row) + row.offsetHeight > 0);
+    const was = before[first] && offset(before[first]);
+    draw(Math.max(before.length, ROWS_AT_ONCE));
+    if (rows()[first]) box().scrollTop = offset(rows()[first]) - was;
   };
   const choose = () => {
     const { models } = data.jobs[jobs.value];
     const first = models.length > 3 ? [models[0], ...models.slice(-2)] : models;
-    pickers.replaceChildren(...first.map((model) => select("Model", models, model, draw)));
+    pickers.replaceChildren(...first.map((model) => select("Model", models, model, redraw)));
     draw();
   };
   const jobs = select("Job", Object.keys(data.jobs), "", choose);
-  const search = element("input", { type: "search", placeholder: "Search", oninput: draw });
+  const search = element("input", { type: "search", placeholder: "Search", oninput: () => draw() });
   card("responses", element("div", { className: "controls" }, jobs, pickers, search), shown);
   choose();
 }

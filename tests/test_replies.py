@@ -93,7 +93,7 @@ def test_every_template_trains_the_replies_alone_or_says_why_not(template):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama3_1", "qwen2_5", "chatml_tools", *FAMILIES.keys() - {"gemma3", "lfm2", "mixtral"}]
+    "name", ["llama3_1", "qwen2_5", "chatml_tools", *sorted(FAMILIES.keys() - {"gemma3", "lfm2", "mixtral"})]
 )
 def test_each_familys_tool_calls_can_be_read(name):
     assert ReplyParser(chat_of(name)).call_form

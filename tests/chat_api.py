@@ -11,7 +11,9 @@ class Api(ThreadingHTTPServer):
     def __init__(self):
         self.requests, self.answered, self.faults, self.times = [], [], {}, []
         self.reply = lambda body: body["messages"][-1]["content"] + "!"
-        self.message = {}
+        self.message, self.choice = {}, {}
+        # Gives an error's fields for a request that is to be refused with HTTP 400.
+        self.refuse = lambda body: None
         server = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -20,12 +22,20 @@ class Api(ThreadingHTTPServer):
                 server.requests.append(body | {"path": self.path, "key": self.headers["Authorization"]})
                 server.times.append(time.monotonic())
                 status = server.faults.get(len(server.requests), 200)
+                if error := server.refuse(body):
+                    status = 400
                 server.answered += [body["messages"][-1]["content"]] * (status == 200)
                 message = {"role": "assistant", "content": server.reply(body)} | server.message
-                choice = {"message": message, "finish_reason": "stop"}
+                choice = {"message": message, "finish_reason": "stop"} | server.choice
+                usage = {
+                    "prompt_tokens": 5,
+                    "completion_tokens": 3,
+                    "completion_tokens_details": {"reasoning_tokens": 2},
+                }
+                reply = {"error": error} if error else {"choices": [choice], "usage": usage}
                 self.send_response(status)
                 self.end_headers()
-                self.wfile.write(json.dumps({"choices": [choice]}).encode())
+                self.wfile.write(json.dumps(reply).encode())
 
             def log_message(self, *_):
                 pass

@@ -180,7 +180,7 @@ def server(respond):
     ("protocol", "sent", "reply"),
     [
         ("fai-rl", {"prompts": ["Q?"], "completions": ["hi"], "context": {"answer": ["7"]}}, {"rewards": [0.25]}),
-        ("openrlhf", {"query": ["Q?hi"], "prompts": ["Q?"], "labels": ["7"]}, {"rewards": [0.25]}),
+        ("openrlhf", {"query": ["Q?\nhi"], "prompts": ["Q?\n"], "labels": ["7"]}, {"rewards": [0.25]}),
         (
             "paddlenlp",
             {"src": ["Q?"], "tgt": ["7"], "response": ["hi"]},
@@ -191,6 +191,34 @@ def server(respond):
 def test_protocols(protocol, sent, reply):
     with server(lambda body, _: (200, reply) if body == sent else (400, {})) as url:
         assert score({"url": url, "protocol": protocol}, ["hi"], answer="7") == [0.25]
+
+
+def test_an_openrlhf_server_gets_the_text_that_the_policy_read_and_wrote(project):
+    """OpenRLHF sends `tokenizer.decode(ids, skip_special_tokens=False)`, and scores at the end token."""
+    bodies = []
+
+    def respond(body, _):
+        bodies.append(body)
+        return 200, {"rewards": [len(query) % 3 for query in body["query"]]}
+
+    rows = project.write("said.jsonl", [{"prompt": "say yes", "completion": "yes"}] * 4)
+    with server(respond) as url:
+        rewards = [{"url": url, "protocol": "openrlhf"}]
+        rl = stage("grpo", rewards=rewards, max_steps=1, temperature=0.01, **{"from": "s"})
+        project.run(
+            data={"rows": rows},
+            stages={"s": stage("sft", max_steps=20, learning_rate=0.02), "rl": rl},
+            evaluation={"e": {"task": "reward", "data": "rows", "models": "s", "rewards": rewards}},
+        )
+    prompt = "<|im_start|>user\nsay yes<|im_end|>\n<|im_start|>assistant\n"
+    for body in bodies[-2:]:  # The rollout's and the evaluation's.
+        assert (set(body["prompts"]), set(body["query"])) == ({prompt}, {f"{prompt}yes<|im_end|>"})
+
+
+def test_paddlenlps_server_gets_no_second_think_tag_and_no_null():
+    sent = {"src": ["Q?"], "tgt": [""], "response": ["hm</think><answer>1</answer>"]}
+    with server(lambda body, _: (200, {"score": [1]}) if body == sent else (422, {})) as url:
+        assert score({"url": url, "protocol": "paddlenlp"}, ["<think>hm</think><answer>1</answer>"]) == [1]
 
 
 def test_the_shipped_server_speaks_every_protocol():

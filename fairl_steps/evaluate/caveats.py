@@ -3,6 +3,7 @@
 from typing import Any
 
 from fairl_steps.lib.data.values import Row
+from fairl_steps.lib.generation.chat_completions import REFUSAL
 
 # A share of the replies that is too large to pass over, however wide the interval is.
 NOTABLE = 0.05
@@ -23,6 +24,8 @@ def _cut_off(summary: dict[str, Any], samples: list[Row]) -> list[str]:
 
 def caveats(summary: dict[str, Any], samples: list[Row]) -> list[str]:
     found = _cut_off(summary, samples)
+    if refused := sum(sample.get("finish_reason") == REFUSAL for sample in samples):
+        found.append(f"{refused:,} of {len(samples):,} prompts were refused, and are scored like any other reply.")
     if repeated := summary.get("repeated"):
         found.append(f"{repeated:,} rows repeat a question. Each of the {summary['n']:,} questions counts once.")
     if truncated := summary.get("truncated"):

@@ -10,6 +10,7 @@ from fairl_steps.core.files import read_json_or, write_json
 from fairl_steps.core.runtime.layout import Layout
 from fairl_steps.core.specs import EndpointRef
 from fairl_steps.infer.jobs import TaskSpec
+from fairl_steps.lib.generation import endpoint
 from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.adapters import load_trained
 from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
@@ -28,7 +29,7 @@ def budget_of(spec: TaskSpec) -> int:
 
 def details(spec: TaskSpec) -> dict[str, Any]:
     if isinstance(spec.model, EndpointRef) or spec.responses:
-        return {}
+        return dict(read_json_or(spec.work / endpoint.FACTS, {}))
     facts = {"hardware": hardware.describe(Layout.current()), "precision": str(dtype_of(spec)).removeprefix("torch.")}
     return {**facts, **read_json_or(spec.work / SHORTCUTS, {})}
 

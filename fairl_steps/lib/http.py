@@ -3,7 +3,7 @@
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -19,6 +19,28 @@ from fairl_steps.core.settings.services import Service, expand
 
 T = TypeVar("T")
 LONGEST_PAUSE = 600
+
+
+class Refused(UserError):
+    """The server will not take a request. `parameter` is the field that it blames, if it names one."""
+
+    def __init__(self, message: str, status: int = 0, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.parameter = status, parameter
+
+
+def _field(name: str, text: str) -> str | None:
+    """A server's own message may quote the key, but the name of its error or of a field does not."""
+    found = re.search(rf'"(?:{name})":\s*"([A-Za-z_][\w.\[\]]{{0,39}})"', text)
+    return found[1] if found else None
+
+
+def _asked_pause(headers: Mapping[str, str]) -> float:
+    with suppress(ValueError):
+        return float(headers.get("Retry-After", 0)) or float(headers.get("Retry-After-Ms", 0)) / 1000
+    with suppress(InvalidHeader):  # It may be a date.
+        return Retry().parse_retry_after(headers["Retry-After"]) if "Retry-After" in headers else 0
+    return 0
 
 
 class Client:
@@ -67,15 +89,19 @@ class Client:
         except requests.RequestException as error:  # Its text holds the URL with the secrets filled in.
             raise ValueError(f"did not answer ({type(error).__name__})") from None
         if response.status_code >= 500 or response.status_code in (408, 429):
-            with suppress(InvalidHeader):  # The pause holds for all of this client's threads.
-                pause = Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
-                self.next_request = max(self.next_request, time.monotonic() + min(pause, LONGEST_PAUSE))
+            # The pause holds for all of this client's threads.
+            pause = min(LONGEST_PAUSE, _asked_pause(response.headers))
+            self.next_request = max(self.next_request, time.monotonic() + pause)
             raise ValueError(f"answered HTTP {response.status_code}")
         if response.status_code >= 300:
-            # A server's own message may quote the key, but the name of its error does not.
-            code = re.search(r'"(?:code|type)":\s*"([A-Za-z_]{1,40})"', response.text)
-            status = f"HTTP {response.status_code}" + (f" ({code[1]})" if code else "")
-            raise UserError(f"the {self.noun} at {self.settings.url} answered {status}. {self.fix}")
+            code, parameter = (
+                _field("code", response.text) or _field("type", response.text),
+                _field("param", response.text),
+            )
+            status = f"HTTP {response.status_code}" + (f" ({code})" if code else "")
+            status += f" about `{parameter}`" if parameter else ""
+            message = f"the {self.noun} at {self.settings.url} answered {status}. {self.fix}"
+            raise Refused(message, response.status_code, parameter)
         try:
             return response.json()
         except ValueError:

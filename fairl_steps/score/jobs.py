@@ -6,7 +6,7 @@ from fairl_steps.core.settings.rewards import RewardList, reward_models, reward_
 from fairl_steps.core.settings.services import Service
 from fairl_steps.core.settings.sources import Responses
 from fairl_steps.core.settings.tasks import Inference
-from fairl_steps.core.specs import DataRef, Source, Spec
+from fairl_steps.core.specs import DataRef, EndpointRef, ModelRef, Source, Spec
 from fairl_steps.core.step import STEPS, Step
 from fairl_steps.merge.jobs import merged_model
 
@@ -17,6 +17,8 @@ class ScoreSpec(Spec):
     # The id of the inference job.
     responses: str
     data: DataRef
+    # The model that gave the responses, whose chat template a reward server may want.
+    model: ModelRef | EndpointRef | None = None
 
     def services(self) -> list[Service]:
         return reward_servers(self.rewards)
@@ -53,6 +55,7 @@ def scored_responses(planner: Planner, name: str, settings: Responses, *key: str
                 inference=inference,
                 responses=responses,
                 data=prompts,
+                model=planner.model(model),
                 helpers=auxiliary,
                 files=files,
                 parents=[responses, prompts.id],

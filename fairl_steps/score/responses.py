@@ -1,11 +1,15 @@
 """The rewards of an inference job's responses."""
 
 from fairl_steps.core.files import read_jsonl
+from fairl_steps.core.progress import warn
+from fairl_steps.core.settings.rewards import wants_templated_text
 from fairl_steps.core.settings.tasks import Generative
+from fairl_steps.core.specs import ModelRef
 from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.stored import task_rows
 from fairl_steps.lib.data.values import Row
+from fairl_steps.lib.models.loading import load_chat
 from fairl_steps.lib.parts import in_parts
 from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.lib.rewards.combined import Rewards
@@ -16,9 +20,21 @@ RESPONSES_PER_PART = 256
 Marked = tuple[Row, Row, Row]
 
 
+def _frame(spec: ScoreSpec | TaskSpec, completions: list[Completion], rows: list[Row]) -> None:
+    if not isinstance(spec.model, ModelRef):
+        warn("an endpoint's chat template is not known, so the OpenRLHF server gets the turns as plain lines.")
+        return
+    chat = load_chat(spec.model)
+    for completion, row in zip(completions, rows, strict=True):
+        ending = [chat.end_of_turn] if completion.reply.finished else []
+        completion.framing = chat.decode(chat.prompt(row, spec.data.settings)), chat.decode(ending)
+
+
 def score_responses(spec: ScoreSpec | TaskSpec, asked: Generative, rewards: Rewards) -> list[Marked]:
     rows = [row for row in task_rows(spec.store, spec.data, asked) for _ in range(asked.samples)]
     lines = read_jsonl(spec.store / str(spec.responses) / "responses.jsonl")
     data = spec.data.settings
     completions = [Completion.of(ParsedReply.from_line(line), row, data) for row, line in zip(rows, lines, strict=True)]
+    if wants_templated_text(spec.rewards if isinstance(spec, ScoreSpec) else spec.settings.all_rewards()):
+        _frame(spec, completions, rows)
     return list(zip(rows, lines, in_parts(spec, completions, RESPONSES_PER_PART, "response", rewards), strict=True))

@@ -102,10 +102,10 @@ class Train(Step):
 
     @classmethod
     def is_changed_by_fixes(cls, spec: Spec) -> bool:
-        """Version 2 ends GLM's replies with the right token, and gives rewards the parsed reply."""
+        """Version 2 ends GLM's replies rightly, gives rewards the parsed reply, and keeps to servers' protocols."""
         assert isinstance(spec, TrainSpec)
         rewards, root = spec.settings.all_rewards(), spec.start.root
-        graded = any(reward.grader for reward in rewards)
+        graded = any(reward.grader or dict(reward).get("protocol", "fai-rl") != "fai-rl" for reward in rewards)
         return graded or root.template_holds("[gMASK]") or (bool(rewards) and root.marks_reasoning)
 
     @classmethod

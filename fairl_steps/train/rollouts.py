@@ -11,6 +11,7 @@ from trl.models.utils import unwrap_model_for_generation
 from fairl_steps.core.errors import Failure
 from fairl_steps.core.progress import say
 from fairl_steps.core.runtime.launch import free_port
+from fairl_steps.core.settings.rewards import wants_templated_text
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.data.examples import Prompt, Trajectory
@@ -97,6 +98,9 @@ class Rollouts:
                 row = prompts[number].row
                 parsed = self.parse(request.prompt, reply.ids, row.get("tools"))
                 completions.append(Completion(parsed.text, row, prompts[number].chat, parsed))
+                if wants_templated_text(self.setup.stage.rewards):
+                    ending = reply.ids[-1:] if parsed.finished else []
+                    completions[-1].framing = self.setup.chat.decode(request.prompt), self.setup.chat.decode(ending)
                 sequence = Sequence.of(request.prompt, reply.ids)
                 rollout.append(
                     Trajectory([sequence], number, parsed.text, parsed.finished, sampler_log_probs=reply.log_probs)

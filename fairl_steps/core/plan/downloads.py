@@ -36,20 +36,51 @@ def _copy(system: "AbstractFileSystem", name: str, folder: Path) -> Path:
     return copy
 
 
-def download(url: str, downloads: Path) -> list[Path]:
+def _copies(url: str, folder: Path, **options: object) -> list[Path]:
     import fsspec
 
+    system, pattern = fsspec.url_to_fs(url, **options)
+    system.invalidate_cache()
+    # In an HTTP address '?' begins the query, and is no wildcard.
+    names = sorted(system.glob(pattern)) if "*" in urlsplit(url).path else [pattern]
+    return [_copy(system, name, folder) for name in names]
+
+
+def _copies_with_or_without_credentials(url: str, folder: Path) -> list[Path]:
+    try:
+        return _copies(url, folder)
+    except Exception as error:
+        if type(error).__name__ != "NoCredentialsError":
+            raise
+    try:
+        return _copies(url, folder, anon=True)  # A public bucket needs none.
+    except PermissionError:
+        fix = "Run `aws configure`, or export AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        raise UserError(f"{without_secrets(url)} is not public, and there are no AWS credentials here. {fix}") from None
+
+
+def _is_gone(error: Exception) -> bool:
+    """fsspec also reports an HTTP server that is down as a missing file, with the true error as its cause."""
+    cause = error.__cause__
+    is_http_failure = type(cause).__module__.startswith("aiohttp") and getattr(cause, "status", None) not in (404, 410)
+    return isinstance(error, FileNotFoundError) and not is_http_failure and not isinstance(cause, TimeoutError)
+
+
+def download(url: str, downloads: Path) -> list[Path]:
+    """While a server cannot be reached, its last copies are used."""
     folder, shown = downloads / hash_value(url)[:16], without_secrets(url)
     try:
-        system, pattern = fsspec.url_to_fs(url)
-        # In an HTTP address '?' begins the query, and is no wildcard.
-        names = sorted(system.glob(pattern)) if "*" in urlsplit(url).path else [pattern]
-        copies = [_copy(system, name, folder) for name in names]
+        copies = _copies_with_or_without_credentials(url, folder)
+    except UserError:
+        raise
     except ImportError as error:
         raise UserError(f"{shown} needs a package that is not installed: {error}") from None
     except Exception as error:  # Each file system has its own errors, whose text may hold the URL's secrets.
+        if _is_gone(error):
+            raise UserError(f"{shown} does not exist. Check the address.") from None
+        fix = "Check your credentials." if isinstance(error, PermissionError) else "Check the address."
         if not (earlier := read_json_or(folder / "last.json", None)):
-            raise UserError(f"{shown} cannot be read ({type(error).__name__}). Check the address.") from None
+            raise UserError(f"{shown} cannot be read ({type(error).__name__}). {fix}") from None
         warn(f"{shown} cannot be read ({type(error).__name__}), so its last copy is used.")
         return [folder / name for name in earlier]
     write_json(folder / "last.json", [str(copy.relative_to(folder)) for copy in copies])

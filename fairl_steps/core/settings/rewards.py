@@ -111,6 +111,10 @@ AnyReward = Annotated[Reward, Deferred(_any_reward)]
 RewardList = Annotated[list[AnyReward], as_list]
 
 
+def wants_templated_text(rewards: list[Reward]) -> bool:
+    return any(isinstance(reward, ServerReward) and reward.protocol == "openrlhf" for reward in rewards)
+
+
 def reward_servers(rewards: list[Reward]) -> list[Service]:
     return [reward for reward in rewards if isinstance(reward, ServerReward)]
 

@@ -63,7 +63,7 @@ class Service(Settings):
     concurrency: Annotated[int, Untracked] = key(4, "Requests at once, per process.", ge=1)
     requests_per_minute: Annotated[float | None, Untracked] = key(None, "The most to send, per process.", gt=0)
     timeout: Annotated[float, Untracked] = key(60.0, "Seconds to wait for a reply.", gt=0)
-    retries: Annotated[int, Untracked] = key(5, "Further tries of a failed request.", ge=0)
+    retries: Annotated[int, Untracked] = key(7, "Further tries of a failed request.", ge=0)
     backoff: Annotated[float, Untracked] = key(1.0, "Seconds before the first retry; each next wait doubles.", ge=0)
 
     @property

@@ -107,6 +107,9 @@ class Chat:
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
     def encode_plain(self, text: str) -> list[int]:
         """Text outside any template: with the BOS that the tokenizer adds, but once, and with nothing at the end."""
         ids, bos = self.encode(text), self.tokenizer.bos_token_id

@@ -51,6 +51,7 @@ def _parquet(path: Path) -> Rows:
 
 def _dataset(source: Source, settings: Data) -> Rows:
     import datasets
+    from huggingface_hub.errors import HfHubHTTPError
 
     split = settings.split or "train"
     try:
@@ -70,6 +71,10 @@ def _dataset(source: Source, settings: Data) -> Rows:
         raise UserError(f"{source.path} cannot be loaded: {error}") from None
     except (ConnectionError, TimeoutError) as error:
         raise Outage(f"{source.path} could not be downloaded ({type(error).__name__}).") from None
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        failure = Outage if status >= 500 or status in (408, 429) else UserError
+        raise failure(f"{source.path} could not be downloaded: the Hub answered HTTP {status}.") from None
 
 
 def read_file(path: Path, settings: Data, known: set[str], tally: RowCounts) -> Rows:

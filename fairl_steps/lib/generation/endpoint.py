@@ -1,74 +1,71 @@
 """A model behind an OpenAI-compatible chat API. Each reply is written down as it comes, so none is paid for twice."""
 
-import json
-import math
 import signal
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from statistics import fmean
 from typing import Any
 
 from fairl_steps.core.errors import Failure, Interrupted, UserError
 from fairl_steps.core.files import hash_value, json_line, read_whole_lines, write_json, write_jsonl
-from fairl_steps.core.progress import Progress, say
+from fairl_steps.core.progress import Progress, say, warn
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.services import Endpoint, expand
 from fairl_steps.core.specs import Spec
-from fairl_steps.lib.data.messages import UNTRAINED, Message, as_turns, before_reply, conversation, reasoning_of
 from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.stored import ORIGIN
-from fairl_steps.lib.data.tool_calls import to_tool_call, with_arguments_as_text
 from fairl_steps.lib.data.values import Row
-from fairl_steps.lib.http import Client
+from fairl_steps.lib.generation.chat_completions import REFUSAL, read_reply, request_body
+from fairl_steps.lib.http import Client, Refused
 
-# Sent only when they are set. OpenAI's own API has no more than `top_p`; vLLM and SGLang take them all.
-OPTIONAL = {name: name for name in ("top_p", "top_k", "min_p", "repetition_penalty")} | {"min_new_tokens": "min_tokens"}
-
-
-def _on_the_wire(message: Message) -> Message:
-    calls = list(map(with_arguments_as_text, message.get("tool_calls", [])))
-    spoken = {name: value for name, value in message.items() if name not in ("weight", UNTRAINED)}
-    return spoken | ({"tool_calls": calls} if calls else {})
-
-
-def _body(endpoint: Endpoint, settings: Sampling, row: Row) -> dict[str, Any]:
-    turns = conversation(row) if row.get("prompt") or row.get("messages") else as_turns(row["text"], "user")
-    return {
-        "model": endpoint.model,
-        "messages": list(map(_on_the_wire, before_reply(turns))),
-        "tools": row.get("tools"),
-        "max_tokens": settings.max_new_tokens,
-        "temperature": settings.temperature,
-        "logprobs": settings.wants_confidence or None,
-        **{theirs: dict(settings)[ours] for ours, theirs in OPTIONAL.items() if settings.changed(ours)},
-    }
+# In a job's work folder: what its manifest is to say of the endpoint.
+FACTS = "endpoint.json"
+# After so many replies it is plain whether most are of no use, and paying for the others can be spared.
+ENOUGH_TO_TELL = 16
+# How servers refuse a prompt that is too long or that their filter stops.
+ABOUT_ONE_PROMPT = (400, 413, 422)
 
 
-def _parsed(message: Message, finished: bool) -> ParsedReply:
-    """The server has mostly parsed it already. A call whose arguments are no JSON stays text."""
-    reply = ParsedReply.from_text(message.get("content") or message.get("refusal") or "", finished)
-    reply.reasoning = reasoning_of(message) or reply.reasoning
-    try:
-        reply.tool_calls = [to_tool_call(call, "reply") for call in message.get("tool_calls") or []]
-    except UserError:
-        reply.content += json.dumps(message["tool_calls"], ensure_ascii=False)
-    return reply
+class ChatClient(Client):
+    def __init__(self, endpoint: Endpoint, settings: Sampling) -> None:
+        fix = "Check its `url`, `model` and `api_key`, and that it takes this prompt and these settings."
+        super().__init__(endpoint, "endpoint", fix)
+        self.endpoint, self.sampling = endpoint, settings
+        address, mark, query = self.url.partition("?")
+        self.url = f"{address.rstrip('/').removesuffix('/chat/completions')}/chat/completions{mark}{query}"
+        if endpoint.api_key:
+            self.headers["Authorization"] = f"Bearer {expand(endpoint.api_key)}"
+        # The fields that a reasoning model has refused, with what is sent in their place.
+        self.replaced: dict[str, str | None] = {}
+
+    def _do_without(self, field: str | None) -> bool:
+        """Whether a refused field is one that the user has not asked for."""
+        if field in self.extra_body or field not in ("max_tokens", "temperature"):
+            return False
+        if field == "temperature" and self.sampling.temperature not in (0, 1):
+            return False
+        if field == "temperature" and field not in self.replaced and not self.sampling.temperature:
+            warn(f"{self.endpoint.model} takes no temperature, so its replies are sampled and not greedy.")
+        self.replaced[field] = "max_completion_tokens" if field == "max_tokens" else None
+        return True
+
+    def reply(self, row: Row, seed: int | None) -> Row:
+        """A line of responses.jsonl."""
+        asked = request_body(self.endpoint, self.sampling, row) | {"seed": seed}
+        while True:
+            renamed = {self.replaced.get(name, name): value for name, value in asked.items()} | self.extra_body
+            body = {name: value for name, value in renamed.items() if name and value is not None}
+            try:
+                return self.post(body, lambda reply: read_reply(reply, self.sampling.wants_confidence))
+            except Refused as refusal:
+                if refusal.parameter not in body or not self._do_without(refusal.parameter):
+                    raise
 
 
-def _read(reply: Any, confidence: bool) -> Row:
-    try:
-        choice = reply["choices"][0]
-        message, reason = choice["message"], choice.get("finish_reason") or "stop"
-        sample = _parsed(message, reason != "length").to_line() | {"finish_reason": reason}
-        json_line(sample).encode()
-        if message.get("tool_calls"):
-            sample["tool_calls"] = message["tool_calls"]
-        if confidence:
-            tokens = (choice.get("logprobs") or {}).get("content")
-            sample["confidence"] = math.exp(fmean(token["logprob"] for token in tokens)) if tokens else None
-    except (LookupError, TypeError, AttributeError, UnicodeEncodeError):
-        raise ValueError("answered with something other than a chat completion") from None
-    return sample
+def _is_about_the_prompt(failure: Failure) -> bool:
+    if not (isinstance(failure, Refused) and failure.status in ABOUT_ONE_PROMPT):
+        return False
+    return failure.parameter is None or failure.parameter.startswith(("messages", "prompt", "input", "tools"))
 
 
 def _earlier_replies(spec: Spec) -> dict[tuple[int, int], Row]:
@@ -78,20 +75,35 @@ def _earlier_replies(spec: Spec) -> dict[tuple[int, int], Row]:
     return {(row, number): sample for row, number, sample in lines}
 
 
+def _check_useful(replies: list[Row], refusals: list[Failure], settings: Sampling) -> None:
+    if len(refusals) > len(replies):
+        raise UserError(f"{len(refusals)} of {len(refusals) + len(replies)} prompts were refused. {refusals[0]}")
+    empty = sum(one["finish_reason"] == "length" and not ParsedReply.from_line(one).answer for one in replies)
+    if empty > len(replies) / 2:
+        raise UserError(
+            f"{empty} of {len(replies)} replies reached `max_new_tokens` ({settings.max_new_tokens}) before their "
+            "first word. A reasoning model spends that many on thinking: raise it to some thousands."
+        )
+
+
+def _record_usage(spec: Spec, replies: list[Row], client: ChatClient) -> None:
+    usage: Counter[str] = Counter()
+    for reply in replies:
+        usage.update(reply.get("usage", {}))
+    if usage:
+        say("used " + ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in usage.items() if count))
+    facts: dict[str, Any] = {"usage": usage, "refused_fields": sorted(client.replaced)}
+    write_json(spec.work / FACTS, facts)
+
+
 def ask(
     spec: Spec, endpoint: Endpoint, settings: Sampling, rows: list[Row], samples: int, job_seed: int
 ) -> list[list[Row]]:
     """For each row, its samples."""
-    client = Client(
-        endpoint,
-        "endpoint",
-        "Check its `url`, `model` and `api_key`, and that it takes this prompt and these settings.",
-    )
-    address, mark, query = client.url.partition("?")
-    client.url = f"{address.rstrip('/').removesuffix('/chat/completions')}/chat/completions{mark}{query}"
-    if endpoint.api_key:
-        client.headers["Authorization"] = f"Bearer {expand(endpoint.api_key)}"
+    client = ChatClient(endpoint, settings)
     replies, writing, stopping = _earlier_replies(spec), threading.Lock(), threading.Event()
+    # These cost nothing, and are not saved: the fault may be the server's.
+    refusals: dict[tuple[int, int], Failure] = {}
     wanted = [(row, number) for row in range(len(rows)) for number in range(samples)]
     if replies:
         say(f"resuming after {len(replies)} replies")
@@ -101,13 +113,16 @@ def ask(
         if stopping.is_set():
             return
         seed = int(hash_value([job_seed, row, number])[:7], 16) if settings.temperature else None
-        body = _body(endpoint, settings, rows[row]) | {"seed": seed} | client.extra_body
-        body = {name: value for name, value in body.items() if value is not None}
         try:
-            sample = client.post(body, lambda reply: _read(reply, settings.wants_confidence))
+            sample = client.reply(rows[row], seed)
         except Failure as failure:
-            stopping.set()
-            raise type(failure)(f"{rows[row].get(ORIGIN, f'question {row + 1}')}: {failure}") from None
+            placed = type(failure)(f"{rows[row].get(ORIGIN, f'question {row + 1}')}: {failure}")
+            if not _is_about_the_prompt(failure):
+                stopping.set()
+                raise placed from None
+            with writing:
+                refusals[row, number] = placed
+            return
         with writing, (spec.work / "replies.jsonl").open("a", encoding="utf-8") as file:
             file.write(json_line([row, number, sample]))
             replies[row, number] = sample
@@ -117,12 +132,23 @@ def ask(
     earlier = signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     pool = ThreadPoolExecutor(endpoint.concurrency)
     try:
-        for future in as_completed([pool.submit(fetch, *pair) for pair in wanted if pair not in replies]):
+        futures = [pool.submit(fetch, *pair) for pair in wanted if pair not in replies]
+        for count, future in enumerate(as_completed(futures), 1):
             future.result()
-            progress.update(len(replies))
+            progress.update(len(replies) + len(refusals))
+            if count == ENOUGH_TO_TELL:
+                with writing:  # A few long prompts in a row are no reason to stop.
+                    _check_useful(list(replies.values()), [] if replies else list(refusals.values()), settings)
     finally:
         pool.shutdown(cancel_futures=True)
         signal.signal(signal.SIGTERM, earlier)
-    if len(replies) < len(wanted):
+    if len(replies) + len(refusals) < len(wanted):
         raise Interrupted(f"The job was told to stop, and has saved {len(replies)} of {len(wanted)} replies.")
-    return [[replies[row, number] | {"sample": number} for number in range(samples)] for row in range(len(rows))]
+    _check_useful(list(replies.values()), list(refusals.values()), settings)
+    _record_usage(spec, list(replies.values()), client)
+    if refusals:
+        warn(
+            f"{len(refusals)} prompt(s) were refused, and have an empty response. The first: {refusals[min(refusals)]}"
+        )
+    refused = ParsedReply("").to_line() | {"finish_reason": REFUSAL}
+    return [[replies.get((row, n), refused) | {"sample": n} for n in range(samples)] for row in range(len(rows))]

@@ -22,6 +22,8 @@ class Completion:
     chat: bool = True
     # Given where the model's chat template is at hand. `reply` has it in any case.
     parsed: ParsedReply | None = None
+    # For a server that wants it: the prompt as the policy read it, and the token that ended the reply.
+    framing: tuple[str, str] | None = None
 
     @classmethod
     def of(cls, reply: ParsedReply, stored: Row, data: Data) -> "Completion":

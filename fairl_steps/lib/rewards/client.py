@@ -6,6 +6,7 @@ from typing import Any
 from fairl_steps.core.errors import brief
 from fairl_steps.core.settings.rewards import ServerReward
 from fairl_steps.lib.data.messages import as_turns
+from fairl_steps.lib.data.replies import THINK_TAGS
 from fairl_steps.lib.http import Client
 from fairl_steps.lib.rewards.base import Completion, checked, columns
 from fairl_steps.lib.rewards.graders import reference_answer
@@ -18,8 +19,13 @@ def request_body(protocol: str, completions: list[Completion]) -> dict[str, Any]
     prompts = ["\n".join(turn["content"] for turn in as_turns(one.prompt, "user")) for one in completions]
     answers = [reference_answer(one.row) for one in completions]
     if protocol == "openrlhf":
-        return {"query": [a + b for a, b in zip(prompts, texts, strict=True)], "prompts": prompts, "labels": answers}
-    return {"src": prompts, "tgt": answers, "response": texts}
+        # Its reward models read the whole templated text, and give their score at its last token.
+        framings = [one.framing or (f"{prompt}\n", "") for one, prompt in zip(completions, prompts, strict=True)]
+        queries = [prompt + text + end for (prompt, end), text in zip(framings, texts, strict=True)]
+        return {"query": queries, "prompts": [prompt for prompt, _ in framings], "labels": answers}
+    # PaddleNLP's server opens the reasoning itself, and takes nothing but text as an answer.
+    responses = [one.reply.with_think_tags.lstrip().removeprefix(THINK_TAGS.opens) for one in completions]
+    return {"src": prompts, "tgt": ["" if answer is None else str(answer) for answer in answers], "response": responses}
 
 
 class ServerClient:

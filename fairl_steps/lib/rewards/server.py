@@ -1,6 +1,7 @@
 """Serves a built-in reward over HTTP, in whichever of the three protocols a request is written."""
 
 import json
+import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -10,6 +11,8 @@ from fairl_steps.lib.rewards.combined import scorer_for
 from fairl_steps.lib.rewards.graders import grader_for, reference_answer
 
 MAX_REQUEST_BYTES = 64 << 20
+# An OpenRLHF query ends with the policy's end token, which is no part of the reply.
+END_TOKEN = re.compile(r"(<[|\uff5c][^<>]+[|\uff5c]>|</s>|<eos>|<end_of_turn>|<turn\|>)\Z")
 
 
 def _completions(body: dict[str, Any]) -> list[Completion]:
@@ -17,9 +20,12 @@ def _completions(body: dict[str, Any]) -> list[Completion]:
         prompts, texts, context = body["prompts"], body["completions"], body.get("context") or {}
     elif "query" in body:
         prompts, context = body["prompts"], {"answer": body.get("labels")}
-        texts = [query.removeprefix(prompt) for query, prompt in zip(body["query"], prompts, strict=True)]
+        texts = [
+            END_TOKEN.sub("", query.removeprefix(prompt)) for query, prompt in zip(body["query"], prompts, strict=True)
+        ]
     else:
         prompts, texts, context = body["src"], body["response"], {"answer": body.get("tgt")}
+        texts = [f"<think>{text}" if "</think>" in text and "<think>" not in text else text for text in texts]
     lists = {name: values for name, values in context.items() if isinstance(values, list) and len(values) == len(texts)}
     if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
         raise ValueError("completions must be a list of strings")

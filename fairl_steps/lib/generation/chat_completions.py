@@ -1,0 +1,86 @@
+"""Requests and replies of the OpenAI chat API, in the forms that its many servers take and give."""
+
+import json
+import math
+from statistics import fmean
+from typing import Any
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import json_line
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.core.settings.services import Endpoint
+from fairl_steps.lib.data.messages import UNTRAINED, Message, as_turns, before_reply, conversation, reasoning_of
+from fairl_steps.lib.data.replies import ParsedReply
+from fairl_steps.lib.data.tool_calls import to_tool_call, with_arguments_as_text
+from fairl_steps.lib.data.values import Row
+
+# The `finish_reason` of a prompt that a model or its server would not answer.
+REFUSAL = "refusal"
+USAGE = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
+# Sent only when they are set. OpenAI's own API has no more than `top_p`; vLLM and SGLang take them all.
+OPTIONAL = {name: name for name in ("top_p", "top_k", "min_p", "repetition_penalty")} | {"min_new_tokens": "min_tokens"}
+
+
+def _on_the_wire(message: Message) -> Message:
+    calls = list(map(with_arguments_as_text, message.get("tool_calls", [])))
+    spoken = {name: value for name, value in message.items() if name not in ("weight", UNTRAINED)}
+    return spoken | ({"tool_calls": calls} if calls else {})
+
+
+def request_body(endpoint: Endpoint, settings: Sampling, row: Row) -> dict[str, Any]:
+    turns = conversation(row) if row.get("prompt") or row.get("messages") else as_turns(row["text"], "user")
+    return {
+        "model": endpoint.model,
+        "messages": list(map(_on_the_wire, before_reply(turns))),
+        "tools": row.get("tools"),
+        "max_tokens": settings.max_new_tokens,
+        "temperature": settings.temperature,
+        "logprobs": settings.wants_confidence or None,
+        **{theirs: dict(settings)[ours] for ours, theirs in OPTIONAL.items() if settings.changed(ours)},
+    }
+
+
+def _text_of(content: Any, *kinds: str) -> str:
+    """Content is text, or a list of parts. A part keeps its text, or parts of its own, under its type's name."""
+    if not isinstance(content, list):
+        return "" if content is None or "text" not in kinds else content
+    return "".join(
+        _text_of(part.get(part["type"], part.get("text")), "text") for part in content if part["type"] in kinds
+    )
+
+
+def _parsed(message: Message, finished: bool) -> ParsedReply:
+    """The server has mostly parsed it already. A call whose arguments are no JSON stays text."""
+    text = _text_of(message.get("content"), "text", "output_text", "refusal") or message.get("refusal") or ""
+    reply = ParsedReply.from_text(text, finished)
+    reply.reasoning = reasoning_of(message) or _text_of(message.get("content"), "thinking") or reply.reasoning
+    try:
+        reply.tool_calls = [to_tool_call(call, "reply") for call in message.get("tool_calls") or []]
+    except UserError:
+        reply.content += json.dumps(message["tool_calls"], ensure_ascii=False)
+    return reply
+
+
+def _usage(given: dict[str, Any]) -> dict[str, int]:
+    details = (given.get("prompt_tokens_details") or {}) | (given.get("completion_tokens_details") or {})
+    counts = {name: (details | given).get(name) for name in USAGE}
+    return {name: count for name, count in counts.items() if isinstance(count, int)}
+
+
+def read_reply(reply: Any, confidence: bool) -> Row:
+    try:
+        choice = reply["choices"][0]
+        message, reason = choice["message"], choice.get("finish_reason") or "stop"
+        reason = REFUSAL if message.get("refusal") or reason == "content_filter" else reason
+        sample = _parsed(message, reason != "length").to_line() | {"finish_reason": reason}
+        if usage := _usage(reply.get("usage") or {}):
+            sample["usage"] = usage
+        json_line(sample).encode()
+        if message.get("tool_calls"):
+            sample["tool_calls"] = message["tool_calls"]
+        if confidence:
+            tokens = (choice.get("logprobs") or {}).get("content")
+            sample["confidence"] = math.exp(fmean(token["logprob"] for token in tokens)) if tokens else None
+    except (LookupError, TypeError, AttributeError, UnicodeEncodeError):
+        raise ValueError("answered with something other than a chat completion") from None
+    return sample

@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: run install develop quick test test-gpu kills lint docs lock bench
+.PHONY: run install develop quick test test-services test-gpu kills lint docs lock bench
 
 run: install
 	$(BIN)/fairl run
@@ -28,7 +28,11 @@ test: develop
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 quick: develop
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not gpu and not slow'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not gpu and not services and not slow'
+
+test-services: develop
+	tests/services/install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m services
 
 test-gpu: develop
 	$(BIN)/pytest -m gpu -rs tests/test_gpu.py

@@ -1,4 +1,5 @@
 import os
+import signal
 import threading
 
 # Tiny models gain nothing from threads, and a fixed number keeps results the same in every process.
@@ -15,6 +16,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# A shell starts background commands with Ctrl-C ignored, which the runs that tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -78,6 +78,7 @@ def compare_with_one_process(project, resources, cases, tolerance=1e-4):
         sys.executable,
         "-m",
         "fairl_steps.core.runtime.node",
+        ".",
         "127.0.0.1",
         str(free_port()),
         str(ROOT / "tests" / "ranks.py"),

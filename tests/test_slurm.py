@@ -15,18 +15,21 @@ from test_workflow import start
 
 from fairl_steps.core.executors.retries import Attempts
 from fairl_steps.core.executors.slurm import Slurm
+from fairl_steps.core.executors.slurm_states import ENDINGS
 from fairl_steps.core.files import write_json
-from fairl_steps.core.runtime.launch import command
+from fairl_steps.core.runtime import node
+from fairl_steps.core.runtime.launch import command, srun
 from fairl_steps.core.runtime.layout import Layout
-from fairl_steps.core.workflow.adapter import Retries
+from fairl_steps.core.workflow.own_jobs import Retries
 
 pytestmark = pytest.mark.slow
 
 SITE = """
 partition: gpu
 cpu_partition: cpu
-gpu_type: toy
-setup: [export FROM_SETUP=1]
+gpu_type: toy-80gb
+constraint: fast
+setup: [module use modules, module load toolkit]
 env: {FROM_ENV: 1, OMP_NUM_THREADS: 1}
 container: env FROM_CONTAINER=1
 """
@@ -41,8 +44,10 @@ def on_cluster(test):
         if "INSIDE_CLUSTER" in os.environ:
             shutil.copytree(ROOT / "profiles" / "slurm", "slurm")
             project.write("slurm/site.yaml", SITE)
+            project.write("modules/toolkit", "#%Module\nsetenv FROM_SETUP 1\n")
             return test(project)
         require_installed(os.geteuid() == 0 and shutil.which("sbatch"), "root and Slurm; see tests/cluster/with-slurm")
+        require_installed(Path("/etc/profile.d/modules.sh").exists(), "environment-modules")
         inner = [
             sys.executable,
             "-m",
@@ -61,9 +66,17 @@ def slurm(*words):
     return subprocess.run(words, capture_output=True, text=True, check=True).stdout
 
 
-def jobs_of(rule):
-    lines = slurm("squeue", "--noheader", "--states=all", "--sort=i", "--format=%k %i").splitlines()
-    return [line.split()[1] for line in lines if line.startswith(f"rule_{rule} ")]
+def live_job(rule):
+    lines = slurm("squeue", "--noheader", "--format=%k %i").splitlines()
+    [job] = [line.split()[1] for line in lines if line.startswith(f"rule_{rule} ")]
+    return job
+
+
+def submitted(rule):
+    """What each of a rule's jobs has asked for, as the cluster's job_submit.lua wrote it down."""
+    rows = [line.split("|") for line in Path("/etc/slurm/submitted").read_text().splitlines()]
+    names = ["partition", "gres", "qos", "constraint", "reservation", "minutes"]
+    return [dict(zip(names, asked, strict=True)) for comment, *asked in rows if comment == f"rule_{rule}"]
 
 
 def pausing(project, when):
@@ -104,16 +117,17 @@ def test_the_whole_pipeline_survives_a_cancel_a_requeue_and_a_time_limit(project
     )
     wait_for(Path("sft-3").exists, 600)
     project.write("run.yaml", "{ edited, and not even YAML")
-    [job] = jobs_of("sft")
+    job = live_job("sft")
     asked = slurm("scontrol", "show", "job", job)
-    assert "NumTasks=1 " in asked and re.search("TresPerNode=gres.gpu:toy:2", asked) and "NtasksPerTRES" not in asked
+    assert (
+        "NumTasks=1 " in asked and re.search("TresPerNode=gres.gpu:toy-80gb:2", asked) and "NtasksPerTRES" not in asked
+    )
     slurm("scontrol", "requeue", job)
     wait_for(Path("sft-5").exists, 600)
-    assert jobs_of("sft") == [job], "Slurm restarts a requeued job, so Snakemake must not"
+    assert live_job("sft") == job and len(submitted("sft")) == 1, "Slurm restarts a requeued job, so Snakemake must not"
     slurm("scontrol", "update", f"job={job}", "EndTime=now+2")
     wait_for(Path("dpo-4").exists, 600)
-    assert "JobState=TIMEOUT" in slurm("scontrol", "show", "job", job)
-    slurm("scancel", *jobs_of("dpo"))
+    slurm("scancel", live_job("dpo"))
     output = finish(run, project)
     assert "dpo: resuming from step 4" in output and "mmlu (n=13)" in output
     assert Path("sft.steps").read_text() == Path("dpo.steps").read_text() == "1 2 3 4 5 6 7 8 "
@@ -123,8 +137,69 @@ def test_the_whole_pipeline_survives_a_cancel_a_requeue_and_a_time_limit(project
     )
     assert_same_weights(project.weights("dpo"), expected, 1e-4)
     for rule in ("prepare_rows", "preflight", "merge_dpo"):
-        asked = slurm("scontrol", "show", "job", jobs_of(rule)[0])
-        assert "Partition=cpu" in asked and "gres" not in asked
+        [asked] = submitted(rule)
+        assert [asked[name] for name in ("partition", "gres", "constraint")] == ["cpu", "nil", "nil"]
+        assert asked["minutes"] == "30", "the partition's limit, which is below the default"
+    assert submitted("sft")[0]["constraint"] == "fast"
+
+
+@on_cluster
+def test_a_run_outlasts_a_full_queue_a_preemption_and_a_controller_that_is_down(project):
+    project.run(stages={"s": stage("sft", **STEADY)}, export=[], until="preflight")
+    fillers = [slurm("sbatch", "--parsable", "--output=/dev/null", "--wrap=exec sleep 600").strip() for _ in range(3)]
+    run = start(project, "--profile", "slurm", "all", **pausing(project, "step in (2, 4)"))
+    assert any("s waits, since the queue is full" in line for line in run.stdout)
+    slurm("scancel", *fillers)
+    wait_for(Path("s-2").exists, 600)
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    wait_for(Path("s-4").exists, 600)
+    os.kill(int(Path("/etc/slurm/controller.pid").read_text()), signal.SIGTERM)
+    Path("release").touch()
+    wait_for(lambda: project.path("stages/s").exists(), 600)
+    subprocess.Popen(["/usr/sbin/slurmctld", "-D"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    assert "resuming from step 2" in finish(run, project)
+    assert Path("s.steps").read_text() == "1 2 3 4 5 6 7 8 " and len(submitted("s")) == 2
+
+
+@on_cluster
+def test_a_job_that_slurm_will_never_run_fails_with_the_reason(project):
+    data = {
+        "long": {"path": "rows.jsonl", "resources": {"time": "2h"}},
+        "large": {"path": "rows.jsonl", "limit": 5, "resources": {"memory": "9TB"}},
+    }
+    output = project.set(data=data).snakemake("--profile", "slurm", "all", fails=True)
+    assert "prepare_long failed: Slurm would never start the job, for the reason PartitionTimeLimit" in output
+    assert re.search("prepare_large failed: .*Memory specification can not be satisfied", output)
+    assert len(submitted("prepare_long")) == 1
+
+
+@on_cluster
+def test_a_job_that_dies_unheard_and_is_forgotten_is_submitted_again(project):
+    project.run(stages={"s": stage("sft", **STEADY)}, export=[], until="preflight")
+    run = start(project, "--profile", "slurm", "all", **pausing(project, "step == 2"))
+    wait_for(Path("s-2").exists, 600)
+    # Snakemake sleeps until Slurm has forgotten the job.
+    run.send_signal(signal.SIGSTOP)
+    slurm("scancel", "--signal=KILL", "--full", live_job("s"))
+    wait_for(lambda: not slurm("squeue", "--noheader", "--states=all"), 180)
+    run.send_signal(signal.SIGCONT)
+    assert "Slurm no longer knows why" in finish(run, project) and project.weights("s")
+
+
+@on_cluster
+def test_the_doctor_passes_a_sound_cluster_and_names_what_to_change_on_another(project):
+    slurm("scontrol", "create", "reservation=ours", "users=root", "starttime=now", "duration=60", "nodes=ALL")
+    project.write("slurm/site.yaml", SITE + "cpu_reservation: ours\nvllm: echo 0.30.0\n")
+    output = project.fairl("doctor", "--profile", "slurm", "--gpus", "0")
+    states = dict(re.findall(r"(?m)^(\w+) +(ok|skipped|failed) ", output))
+    sound = ["files", "locks", "environment", "collective", "compiler", "vLLM", "signals"]
+    assert states == dict.fromkeys(sound, "ok") | {"GPUs": "skipped"} and "gloo over 2 node(s)" in output
+    assert submitted("doctor")[0]["reservation"] == "ours"
+    project.write("deaf", '#!/bin/bash\ntrap "" TERM\n"$@"\n')
+    project.write("slurm/site.yaml", "{container: bash deaf, env: {CC: /no/cc}, vllm: 'false', reservation: ours}")
+    output = project.fairl("doctor", "--profile", "slurm", "--nodes", "1", fails=True)
+    for line in ("GPUs .*without CUDA", "compiler .*`setup`", "vLLM .*of its own", "signals .*`exec`"):
+        assert re.search(f"(?m)^{line}", output), output
 
 
 @on_cluster
@@ -140,7 +215,7 @@ def test_a_second_snakemake_waits_for_the_jobs_of_a_killed_one(project):
     assert any("Waiting for them" in line for line in second.stdout)
     Path("release").touch()
     finish(second, project)
-    assert len(jobs_of("s")) == 1 and Path("s.steps").read_text() == "1 2 3 4 "
+    assert len(submitted("s")) == 1 and Path("s.steps").read_text() == "1 2 3 4 "
     assert project.weights("s")
 
 
@@ -149,7 +224,7 @@ def test_a_job_is_submitted_with_the_best_that_the_same_run_chose(project):
     data, swept = {"rows": {"path": "rows.jsonl", "validation": 3}}, {"learning_rate": [1e-5, 1e-2]}
     project.run(data=data, stages={"s": stage("sft", sweep=swept)})
     project.set(best={"top": "s"}, export=["top"]).snakemake("--profile", "slurm", "all")
-    assert len(jobs_of("merge_top")) == 1 and not jobs_of("top") and not jobs_of("report")
+    assert len(submitted("merge_top")) == 1 and not submitted("top") and not submitted("report")
     assert project.read("models/top/manifest.json")["lineage"] == [
         project.read("stages/s_learning_rate-0.01/manifest.json")["id"]
     ]
@@ -191,5 +266,52 @@ def test_a_site_sets_the_account_and_limits_and_a_container(project):
         asked.items()
         >= {"slurm_account": "lab", "runtime": 720, "mem_mb": 2 * 8 * 48 * 1024, "gres": "gpu:8", "tasks": 2}.items()
     )
-    words = command(spec, Path("spec.json"), Layout(), site)
-    assert words[0] == "srun" and words[-6:-3] == ["--container-image=a.sqsh", "/opt/python", "-m"]
+    assert srun(Layout(), site, 32)[-4:] == [
+        *("--cpus-per-task=32", "--kill-on-bad-exit=1", "--export=ALL", "--container-image=a.sqsh")
+    ]
+    assert command(spec, Path("spec.json"), Layout(), site, "host", 1)[:2] == ["/opt/python", "-m"]
+
+
+def test_jobs_with_and_without_gpus_are_placed_apart(project):
+    plan = project.set(stages={"s": stage("sft")}).plan()
+
+    def placed(job):
+        asked = Slurm([]).reservation(plan.job(job).spec)
+        return [asked.get(name) for name in ("slurm_partition", "qos", "constraint", "slurm_reservation")]
+
+    project.write("site.yaml", site := "partition: p\nqos: q\nconstraint: c\nreservation: r\n")
+    assert placed("s") == placed("merge_s") == ["p", "q", "c", "r"]
+    project.write("site.yaml", site + "cpu_partition: small\ncpu_qos: short")
+    assert (placed("s"), placed("merge_s")) == (["p", "q", "c", "r"], ["small", "short", None, None])
+
+
+@pytest.mark.parametrize(
+    ("state", "told", "grown"),
+    [("TIMEOUT", None, "time"), ("OUT_OF_MEMORY", "killed", "memory"), ("TIMEOUT", "interrupted", "time")],
+)
+def test_slurm_gives_the_cause_that_a_job_could_not_tell(tmp_path, state, told, grown):
+    attempts = Attempts("s", tmp_path / "outcome", tmp_path / "progress", tmp_path / "log", on_cluster=True)
+    if told:
+        write_json(attempts.outcome, {"cause": told, "message": ""})
+    attempts.ending = ENDINGS[state]
+    assert attempts.again(0) and attempts.factors == {"memory": 1, "time": 1} | {grown: 2}
+
+
+def test_a_memory_kill_on_any_node_is_seen(project, monkeypatch):
+    """Each node's launcher reads its own control group. These tests have none, so the counter is stood in for."""
+    counts = iter([0, 1])
+    monkeypatch.setattr(node, "memory_kills", lambda: next(counts))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr("sys.argv", ["node", ".", "host", "1", "-c", "import os; os.kill(os.getpid(), 9)"])
+    with pytest.raises(SystemExit, match="137"):
+        node.main()
+    assert Path(node.MEMORY_KILL).exists()
+
+
+def test_another_executor_gets_the_standard_resources_and_is_no_workstation(project):
+    project.run(stages={"s": stage("sft", resources={"gpus": 4, "processes": 1})}, export=[], until="preflight")
+    project.write("submit", 'echo "$1 $2 $3" >> asked; bash "$4" >/dev/null 2>&1 & echo $!')
+    submit = "bash submit {resources.gpu} {resources.mem_mb} {resources.runtime}"
+    project.snakemake("all", "--executor", "cluster-generic", "--jobs", "1", "--cluster-generic-submit-cmd", submit)
+    assert Path("asked").read_text() == f"4 {4 * 48 * 1024} 240\n"
+    assert "was given 4 GPU(s)" in project.logs() and "running on one with" not in project.logs()

@@ -1,13 +1,16 @@
-"""The commands that look at a config before it runs: `check` and `show`."""
+"""The commands that look at a config before it runs: `check`, `show` and `doctor`."""
 
 import sys
+from pathlib import Path
 
 import click
 
 from fairl_steps.api import checking
-from fairl_steps.api.experiment import Experiment
-from fairl_steps.cli.options import examples, takes_experiment
+from fairl_steps.api.experiment import Experiment, load
+from fairl_steps.cli.options import PATH, examples, takes_experiment
+from fairl_steps.core.errors import UserError
 from fairl_steps.core.progress import counted, printable
+from fairl_steps.lib.scores.wording import table
 
 
 @click.command(epilog=examples("check my.yaml"))
@@ -19,6 +22,22 @@ def check(experiment: Experiment) -> None:
         print(f"{job.job}: {job.summary}", *(f"  warning: {line}" for line in job.warnings), sep="\n", flush=True)
         warnings += len(job.warnings)
     print(f"\nNo errors, and {counted(warnings, 'warning') if warnings else 'no warnings'}.")
+
+
+@click.command(epilog=examples("doctor --profile slurm", "doctor my.yaml --profile profiles/ray --nodes 1"))
+@click.argument("config", type=PATH, required=False)
+@click.option("--profile", help="The cluster's profile. Default: this machine.")
+@click.option("--nodes", type=click.IntRange(1), help="How many to try. Default: 2 on a cluster.")
+@click.option("--gpus", type=click.IntRange(0), help="GPUs on each node. Default: 1.")
+def doctor(config: Path | None, profile: str | None, nodes: int | None, gpus: int | None) -> None:
+    """Try a cluster with a job of a minute or two. With a config, its folders and its vLLM are tried."""
+    from fairl_steps.api.doctor import examine
+
+    options = ["--profile", profile] if profile else []
+    findings = examine(config and load(config).settings()[0], nodes or (2 if profile else 1), gpus, options)
+    print("", table([[finding.check, finding.state, printable(finding.detail)] for finding in findings]), sep="\n")
+    if failed := sum(finding.state == "failed" for finding in findings):
+        raise UserError(f"{counted(failed, 'check')} failed.")
 
 
 @click.command(epilog=examples("show sft my.yaml"))

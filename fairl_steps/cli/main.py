@@ -8,7 +8,8 @@ from fairl_steps.cli.fai_rl.commands import import_recipes
 from fairl_steps.cli.options import as_command, examples
 
 COMMANDS = [
-    *(running.init, checking.check, checking.show, running.run, watching.status, watching.dag, watching.logs),
+    *(running.init, checking.check, checking.show, checking.doctor),
+    *(running.run, watching.status, watching.dag, watching.logs),
     *(serving.chat, results.compare, results.reproduce, storage.verify, storage.gc, running.pins),
     *(import_recipes, serving.serve_reward),
 ]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from fairl_steps.core.files import read_json_or
-from fairl_steps.core.settings.resources import Resources, one_cpu_process
+from fairl_steps.core.settings.resources import Resources, Vllm, one_cpu_process
 from fairl_steps.core.settings.services import Endpoint, Service
 from fairl_steps.core.settings.sources import Data, Dtype
 from fairl_steps.core.settings.tasks import Inference
@@ -46,6 +46,12 @@ class Pretrained(Record):
         files = [self.folder / name for name in ("chat_template.jinja", "tokenizer_config.json")]
         text = self.chat_template or "".join(file.read_text("utf-8", "replace") for file in files if file.exists())
         return any(mark in text for mark in marks)
+
+    @property
+    def weight_bytes(self) -> int:
+        """0 until a Hub model has been downloaded."""
+        files = list(self.folder.glob("*.safetensors")) or list(self.folder.glob("pytorch_model*.bin"))
+        return sum(file.stat().st_size for file in files)
 
     @property
     def marks_reasoning(self) -> bool:
@@ -104,6 +110,13 @@ class Source(Record):
     prompts: DataRef | None = None
 
 
+class Needs(Record):
+    """For each node. A profile's defaults are raised to these."""
+
+    megabytes: int = 0
+    minutes: int = 0
+
+
 class Spec(Record):
     name: str
     step: str
@@ -121,7 +134,11 @@ class Spec(Record):
     files: dict[str, str] = {}
     # For each `url` that a variable fills in, a hash of where it leads.
     servers: dict[str, str] = {}
+    # For a job that starts vLLM.
+    vllm: Vllm | None = None
+    # For a job that is sent to a cluster: its settings, and the name of Snakemake's executor.
     site: Path | None = None
+    executor: str = "slurm"
     # An artifact that was finished before this time is built again (`-R`).
     rebuild_before: float = 0
     # Whether an artifact is built again once its parents' outputs differ from those it was made from.
@@ -154,6 +171,10 @@ class Spec(Record):
             "GPUs with `resources: {gpus: 4, processes: 1}`."
         )
 
+    def needs(self) -> Needs:
+        """What the job's model and data call for. Preflight works that out for the jobs that run a model."""
+        return Needs.model_validate(read_json_or(self.needs_file, {}))
+
     def use_resources(self, resources: Resources) -> None:
         """Run on other resources than the config's. Raises pydantic's errors if the job cannot."""
         self.resources = resources if self.wants_gpu else one_cpu_process(resources)
@@ -172,6 +193,10 @@ class Spec(Record):
     def failure_file(self) -> Path:
         """Says why the last attempt failed, until the next one starts."""
         return self.work / "failure.json"
+
+    @property
+    def needs_file(self) -> Path:
+        return self.scratch / "needs" / f"{self.id}.json"
 
     @property
     def output(self) -> Path:

@@ -2,7 +2,7 @@
 
 from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings.resources import DefaultResources
-from fairl_steps.core.specs import ModelRef, Spec
+from fairl_steps.core.specs import ModelRef, Needs, Spec
 from fairl_steps.core.step import STEPS, Step
 
 
@@ -11,6 +11,12 @@ class MergeSpec(Spec):
 
     def models(self) -> list[ModelRef]:
         return [self.model]
+
+    def needs(self) -> Needs:
+        """It writes and reads back twice the checkpoint's size, or eight times a packed one's, at 50 MB/s or more."""
+        is_packed = "quantization_config" in self.model.root.config
+        written = (self.model.root.weight_bytes >> 20) * (8 if is_packed else 2)
+        return Needs(minutes=10 + written // 3000)
 
     def has_known_imports(self) -> bool:
         return True

@@ -6,7 +6,7 @@ from fairl_steps.core.files import read_json
 from fairl_steps.core.plan.planner import Planner
 from fairl_steps.core.settings.resources import DefaultResources
 from fairl_steps.core.settings.tasks import AnyEvaluation, OnRows
-from fairl_steps.core.specs import DataRef, Spec
+from fairl_steps.core.specs import DataRef, Needs, Spec
 from fairl_steps.core.step import STEPS, Step
 from fairl_steps.evaluate.jobs import task_and_questions
 from fairl_steps.evaluate.tasks import MultipleChoice
@@ -16,6 +16,10 @@ class OverlapSpec(Spec):
     settings: AnyEvaluation
     data: DataRef
     trained_on: list[DataRef]
+
+    def needs(self) -> Needs:
+        files = [file for data in self.trained_on for file in (self.store / data.id).glob("*.parquet")]
+        return Needs(minutes=10 + (sum(file.stat().st_size for file in files) >> 20) // 20)
 
 
 @STEPS.register

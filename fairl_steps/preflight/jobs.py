@@ -38,6 +38,7 @@ def _check_of(plan: Plan, name: str, specs: list[Spec], later: list[str], forced
         tasks=[spec for spec in specs if isinstance(spec, TaskSpec)],
         scorings=[spec for spec in specs if isinstance(spec, ScoreSpec)],
         later=later,
+        resources=plan.config.preflight_resources,
         rebuild_before=time.time() if forced else 0,
     )
     plan.targets[name] = [spec.id]
@@ -50,7 +51,7 @@ class Preflight(Step):
     spec = PreflightSpec
     implementation = "fairl_steps.preflight.step:run"
     position = 25
-    resources = DefaultResources(cpus=2, memory="16GB")
+    resources = DefaultResources(cpus=8, memory="16GB")
 
     @classmethod
     def add_checks(cls, plan: Plan, pending: set[str], forced: set[str]) -> list[Spec]:

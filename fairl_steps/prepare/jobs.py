@@ -6,11 +6,11 @@ from pathlib import Path
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.plan.downloads import without_secrets
 from fairl_steps.core.plan.planner import Planner
-from fairl_steps.core.settings.formats import format_of
+from fairl_steps.core.settings.formats import COMPRESSED, format_of
 from fairl_steps.core.settings.resources import DefaultResources, Resources
 from fairl_steps.core.settings.sources import Data
 from fairl_steps.core.settings.tasks import AnyEvaluation, Evaluation
-from fairl_steps.core.specs import DataRef, Source, Spec
+from fairl_steps.core.specs import DataRef, Needs, Source, Spec
 from fairl_steps.core.step import STEPS, Step
 from fairl_steps.score.jobs import scored_responses
 
@@ -22,6 +22,12 @@ class PrepareSpec(Spec):
 
     def input_files(self) -> list[dict[str, str]]:
         return [self.source.files]
+
+    def needs(self) -> Needs:
+        """Rows are streamed, at several times this rate. Only a few hashes of each are kept."""
+        files = [Path(path) for path in self.source.files if Path(path).exists()]
+        size = sum(file.stat().st_size * (5 if file.suffix in (*COMPRESSED, ".parquet") else 1) for file in files) >> 20
+        return Needs(megabytes=2048 + size // 4, minutes=10 + size // 100)
 
     def optional_packages(self) -> dict[str, str]:
         return self.settings.optional_packages() if isinstance(self.settings, Evaluation) else {}

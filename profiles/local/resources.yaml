@@ -2,7 +2,7 @@
 # A job's own `resources` override these, and `--set-resources` overrides both. docs/config.md describes the keys.
 
 prepare: {cpus: 1}
-preflight: {cpus: 2}
+preflight: {cpus: 8}
 train: {gpus: 1, cpus: 8}
 merge: {cpus: 8}
 infer: {gpus: 1, cpus: 8}

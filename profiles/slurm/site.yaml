@@ -3,10 +3,13 @@
 # partition: gpu
 # cpu_partition: cpu
 # account: my-lab
+# qos: high
+# constraint: infiniband
 # gpu_type: h100
 # max_time: 24h
 # max_memory: 900GB
 # setup: [module load cuda/13.0]
+# vllm: /shared/vllm/bin/vllm
 # env: {NCCL_SOCKET_IFNAME: ib0}
 
 # Apptainer:

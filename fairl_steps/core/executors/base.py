@@ -11,7 +11,7 @@ from fairl_steps.core.settings.base import Settings
 from fairl_steps.core.settings.document import Document
 from fairl_steps.core.settings.edits import merged
 from fairl_steps.core.settings.load import read_document
-from fairl_steps.core.settings.resources import DefaultResources
+from fairl_steps.core.settings.resources import DefaultResources, Site
 from fairl_steps.core.specs import Spec
 from fairl_steps.core.step import STEPS
 
@@ -40,8 +40,8 @@ class Executor:
     is_cluster = False
     site_file: Path | None = None
 
-    def __init__(self, profiles: list[Path]) -> None:
-        self.defaults = default_resources(profiles)
+    def __init__(self, profiles: list[Path], name: str = "local") -> None:
+        self.name, self.defaults, self.site = name, default_resources(profiles), Site()
 
     @property
     def has_own_packages(self) -> bool:

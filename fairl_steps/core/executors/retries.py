@@ -1,12 +1,26 @@
 """Whether a failed job is tried again, and with what: its cause decides."""
 
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from fairl_steps.core.errors import Cause
 from fairl_steps.core.files import read_json_or
 from fairl_steps.core.progress import say
 
 PERMANENT = ("input", "gpu_memory", "disk", "crash")
 RETRIES_WITHOUT_PROGRESS = 2
+FREE_RETRIES = 20
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How an attempt ended, as its scheduler saw it."""
+
+    cause: Cause
+    message: str
+    # Whether it is so little the job's fault that it uses up no attempt.
+    is_free: bool = False
 
 
 class Attempts:
@@ -21,6 +35,8 @@ class Attempts:
         self.final_error = ""
         # What the executor said of the last failure. It is all that is known of a job that never started.
         self.executor_message = ""
+        self.ending: Ending | None = None
+        self.free_retries = 0
 
     def follow(self, progress: Path) -> None:
         self.progress, self.saved = progress, read_json_or(progress, None)
@@ -30,16 +46,29 @@ class Attempts:
             self.decisions[attempt] = self._decide()
         return self.decisions[attempt]
 
-    def _decide(self) -> bool:
-        unknown = {
-            "cause": "killed",
-            "message": f"The job was killed, or never started. {self.executor_message}".strip(),
-        }
-        outcome = read_json_or(self.outcome, unknown)
+    def _outcome(self) -> dict[str, str]:
+        """The job knows best why it failed, unless all that it knows is that it was stopped."""
+        with suppress(OSError):
+            list(self.outcome.parent.iterdir())  # Listing makes NFS look again.
+        told: dict[str, str] | None = read_json_or(self.outcome, None)
         self.outcome.unlink(missing_ok=True)
-        cause, saved = outcome["cause"], read_json_or(self.progress, None)
-        progressed, self.saved = saved != self.saved, saved
-        self.retries_without_progress = 0 if progressed else self.retries_without_progress + 1
+        if self.ending and (
+            told is None or (told["cause"] in ("killed", "interrupted") and self.ending.cause != "killed")
+        ):
+            return {"cause": self.ending.cause, "message": self.ending.message}
+        unknown = f"The job was killed, or never started. {self.executor_message}".strip()
+        return told or {"cause": "killed", "message": unknown}
+
+    def _decide(self) -> bool:
+        outcome, saved = self._outcome(), read_json_or(self.progress, None)
+        cause, progressed, self.saved = outcome["cause"], saved != self.saved, saved
+        if progressed:
+            self.retries_without_progress = self.free_retries = 0
+        elif self.ending and self.ending.is_free and self.free_retries < FREE_RETRIES:
+            self.free_retries += 1
+        else:
+            self.retries_without_progress += 1
+        self.ending = None
         # On a workstation nothing preempts a job and no resource can grow, so a stop is the user's own.
         hopeless = cause in PERMANENT or (not self.on_cluster and cause in ("memory", "interrupted", "time"))
         if hopeless or self.retries_without_progress > RETRIES_WITHOUT_PROGRESS:

@@ -1,50 +1,73 @@
 """What a job asks Slurm for, and which jobs of an earlier run are still there."""
 
 import getpass
+import math
+import re
 import shutil
 import subprocess
+from functools import cache
 from pathlib import Path
+from typing import cast
 
 from fairl_steps.core.errors import Outage
-from fairl_steps.core.executors.base import Executor, Reservation
-from fairl_steps.core.runtime.layout import wanted_gpus
-from fairl_steps.core.settings.load import load_site
-from fairl_steps.core.settings.resources import megabytes, minutes
+from fairl_steps.core.executors.base import Reservation
+from fairl_steps.core.executors.cluster import Cluster
+from fairl_steps.core.runtime.gpus import output_of
+from fairl_steps.core.runtime.layout import seconds_of, wanted_gpus
 from fairl_steps.core.specs import Spec
 
+# What Snakemake's plugin takes as the type of a GPU.
+PLAIN_NAME = re.compile(r"[\w.]+")
 
-class Slurm(Executor):
-    is_cluster = True
 
-    def __init__(self, profiles: list[Path]) -> None:
-        super().__init__(profiles)
-        files = (profile / "site.yaml" for profile in reversed(profiles))
-        self.site_file = next((file for file in files if file.exists()), Path("site.yaml"))
-        self.site = load_site(self.site_file)
+@cache
+def _partition_limits(partition: str | None) -> tuple[float, float]:
+    """The memory of the largest node of a partition, or of the default one, and its time limit."""
+    rows = [line.split("|") for line in output_of("sinfo", "--noheader", "--exact", "--format=%P|%m|%l").splitlines()]
+    names = (partition or "").split(",")
+    rows = [row for row in rows if row[0].removesuffix("*") in names or (not partition and row[0].endswith("*"))]
+    limits = [seconds_of(row[2]) / 60 if row[2][:1].isdigit() else math.inf for row in rows]
+    # Sites keep some of each node's memory for the system.
+    memory = max((0.95 * int(row[1].rstrip("+")) for row in rows), default=math.inf)
+    return memory, max(limits, default=math.inf)
 
-    @property
-    def has_own_packages(self) -> bool:
-        return bool(self.site.container or self.site.srun_options)
+
+class Slurm(Cluster):
+    unused_keys = ()
+
+    def __init__(self, profiles: list[Path], name: str = "slurm") -> None:
+        super().__init__(profiles, name)
+
+    def _placement(self, spec: Spec, key: str) -> str | None:
+        """A job without GPUs is placed like the others, unless it has a partition of its own."""
+        site = dict(self.site)
+        if wanted_gpus(spec):
+            return cast(str | None, site[key])
+        return cast(str | None, site[f"cpu_{key}"] or (None if self.site.cpu_partition else site[key]))
+
+    def largest(self, spec: Spec) -> tuple[float, float]:
+        return _partition_limits(self._placement(spec, "partition"))
 
     def reservation(self, spec: Spec, memory_factor: int = 1, time_factor: int = 1) -> Reservation:
-        asked, defaults, site, gpus = spec.resources, self.defaults[spec.step], self.site, wanted_gpus(spec)
-        usual = gpus * megabytes(defaults.memory_per_gpu) if gpus else megabytes(defaults.memory)
-        memory = (megabytes(asked.memory) if asked.memory else usual) * memory_factor
-        runtime = minutes(asked.time or defaults.time) * time_factor
+        nodes, site, gpus = spec.resources.nodes, self.site, wanted_gpus(spec)
         resources: dict[str, int | str | None] = {
-            "mem_mb": min(memory, megabytes(site.max_memory)) if site.max_memory else memory,
-            "runtime": min(runtime, minutes(site.max_time)) if site.max_time else runtime,
+            **self.memory_and_time(spec, memory_factor, time_factor),
             "cpus_per_task": self.cpus(spec),
-            "nodes": asked.nodes,
-            "slurm_partition": site.partition if gpus else site.cpu_partition or site.partition,
+            "nodes": nodes,
             "slurm_account": site.account,
+            "slurm_partition": self._placement(spec, "partition"),
+            "slurm_reservation": self._placement(spec, "reservation"),
+            "qos": self._placement(spec, "qos"),
+            "constraint": self._placement(spec, "constraint"),
         }
         if gpus:
+            # The plugin refuses a name such as `a100-80gb`, so fairl passes that on by itself.
+            name = "gres" if PLAIN_NAME.fullmatch(site.gpu_type or "any") else "slurm_gres"
             # One task holds all of a node's GPUs. Without the 0, the executor would start one task for each.
-            resources |= {"gres": ":".join(filter(None, ["gpu", site.gpu_type, str(gpus)])), "tasks_per_gpu": 0}
-        if asked.nodes > 1:
+            resources |= {name: ":".join(filter(None, ["gpu", site.gpu_type, str(gpus)])), "tasks_per_gpu": 0}
+        if nodes > 1:
             # With `mpi` the executor leaves it to the job to call srun.
-            resources |= {"mpi": "srun", "tasks": asked.nodes}
+            resources |= {"mpi": "srun", "tasks": nodes}
         return {name: value for name, value in resources.items() if value is not None}
 
 

@@ -12,11 +12,14 @@ from pathlib import Path
 
 from fairl_steps.core.errors import Failure, UserError
 from fairl_steps.core.files import write_json
+from fairl_steps.core.progress import warn
 from fairl_steps.core.runtime.launch import run_workers
+from fairl_steps.core.runtime.layout import scheduler_of
 from fairl_steps.core.runtime.supervisor import supervise
 from fairl_steps.core.runtime.worker import diagnose, work
 from fairl_steps.core.specs import Spec
 from fairl_steps.core.step import step_called
+from fairl_steps.core.store.locks import is_held
 
 
 def read_spec(path: Path) -> Spec:
@@ -32,6 +35,13 @@ def outcome_file(receipt: Path) -> Path:
     return receipt.with_name(f"{receipt.name}.failure")
 
 
+def _check_locks(receipt: Path) -> None:
+    """On GPFS, BeeGFS and Lustre with `localflock`, a lock succeeds but holds only on its own node."""
+    lock = receipt.absolute().parents[2] / ".lock"
+    if lock.exists() and not is_held(lock):
+        warn("this node does not see Snakemake's lock. Unless Snakemake has ended, run `fairl doctor`.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Run one job, unless the store already has its result.")
     parser.add_argument("spec", type=Path, help="a file from results/<name>/specs")
@@ -45,6 +55,10 @@ def main() -> None:
     if arguments.worker:
         work(spec)
         return
+    if arguments.receipt:  # A job that Slurm has requeued must not be judged by its last life.
+        outcome_file(arguments.receipt).unlink(missing_ok=True)
+    if arguments.receipt and spec.step == "preflight" and scheduler_of(spec):
+        _check_locks(arguments.receipt)
     try:
         supervise(spec, partial(run_workers, spec, arguments.spec))
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Starts a job's workers: directly, through torchrun, or through srun and torchrun, inside the site's set-up."""
+"""Starts a job's workers inside the site's set-up: here, through srun, or on the nodes that Ray has reserved."""
 
 import os
 import shlex
@@ -8,11 +8,15 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import Protocol
 
 from fairl_steps.core.errors import Cause
 from fairl_steps.core.runtime.gpus import claim_gpus
-from fairl_steps.core.runtime.layout import Layout, fit, on_cluster
+from fairl_steps.core.runtime.layout import Layout, fit, on_cluster, scheduler_of
+from fairl_steps.core.runtime.node import MEMORY_KILL, memory_kills
+from fairl_steps.core.runtime.worker import DETAILS
 from fairl_steps.core.settings.load import load_site
 from fairl_steps.core.settings.resources import Site
 from fairl_steps.core.specs import Spec
@@ -41,85 +45,114 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def command(spec: Spec, spec_file: Path, layout: Layout, site: Site) -> list[str]:
-    python = site.python or sys.executable
+class Workers(Protocol):
+    """As `subprocess.Popen`."""
+
+    def wait(self, timeout: float) -> int: ...
+    def terminate(self) -> None: ...
+    def kill(self) -> None: ...
+
+
+def command(spec: Spec, spec_file: Path, layout: Layout, site: Site, host: str, port: int) -> list[str]:
+    """What each node runs. The ranks meet at `host` and `port`."""
     words = ["-m", STEPS[spec.step].module(), str(spec_file), "--worker"]
-    if layout.distributed:
-        host = socket.gethostname() if layout.nodes > 1 else "127.0.0.1"
-        words = ["-m", "fairl_steps.core.runtime.node", host, str(free_port()), *words]
-    words = [python, *words]
-    if site.setup or site.container:
-        # `exec`, or the shell would die of SIGTERM and take the worker with it before it has saved.
-        script = ["set -e", *site.setup, f"exec {site.container or ''} {shlex.join(words)}"]
-        words = ["bash", "-c", "\n".join(script)]
-    if layout.nodes > 1 or site.srun_options:
-        tasks = [f"--nodes={layout.nodes}", f"--ntasks={layout.nodes}", "--ntasks-per-node=1", "--overlap"]
-        if cpus := os.environ.get("SLURM_CPUS_PER_TASK") or spec.resources.cpus:
-            tasks.append(f"--cpus-per-task={cpus}")
-        words = ["srun", *tasks, "--kill-on-bad-exit=1", "--export=ALL", *shlex.split(site.srun_options or ""), *words]
-    return words
+    if layout.distributed or on_cluster(spec):
+        words = ["-m", "fairl_steps.core.runtime.node", str(spec.work), host, str(port), *words]
+    words = [site.python or sys.executable, *words]
+    if not (site.setup or site.container):
+        return words
+    # `exec`, or the shell would die of SIGTERM and take the worker with it before it has saved.
+    script = ["set -e", *site.setup, f"exec {site.container or ''} {shlex.join(words)}"]
+    if not site.setup:
+        return ["bash", "-c", "\n".join(script)]
+    # Only a login shell knows `module`. It also resets PATH, so the job's own is put back before that.
+    return ["bash", "-c", 'FAIRL_PATH=$PATH exec bash -lc "$0"', "\n".join(["PATH=$FAIRL_PATH:$PATH", *script])]
 
 
-def _memory_kills() -> int:
-    """How many processes the kernel has killed in this job's control group for lack of memory."""
-    try:
-        groups = [line.split(":", 2)[2].lstrip("/") for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return 0
-    root = Path("/sys/fs/cgroup")
-    files = {file for g in groups for file in (root / g / "memory.events", root / "memory" / g / "memory.oom_control")}
-    lines = [line for file in files if os.access(file, os.R_OK) for line in file.read_text().splitlines()]
-    return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
+def srun(layout: Layout, site: Site, cpus: int | None) -> list[str]:
+    """Workers run in a step of their own, since Slurm gives notice of a preemption to steps alone."""
+    tasks = [f"--nodes={layout.nodes}", f"--ntasks={layout.nodes}", "--ntasks-per-node=1", "--overlap"]
+    tasks += [f"--cpus-per-task={cpus}"] if cpus else []
+    return ["srun", *tasks, "--kill-on-bad-exit=1", "--export=ALL", *shlex.split(site.srun_options or "")]
 
 
-def _wait(child: "subprocess.Popen[bytes]", spec: Spec) -> int:
+class Srun(subprocess.Popen[bytes]):
+    def terminate(self) -> None:
+        """srun would answer a signal by killing the workers outright. Mostly Slurm has signalled them already."""
+        subprocess.Popen(["scancel", "--signal=TERM", "--quiet", os.environ["SLURM_JOB_ID"]], stderr=subprocess.DEVNULL)
+
+
+def _wait(workers: Workers, spec: Spec) -> int:
     """Once one rank has failed, the others may be stuck waiting for it, where no signal reaches them."""
     a_rank_failed = False
     while True:
         try:
-            return child.wait(PATIENCE)
+            return workers.wait(PATIENCE)
         except subprocess.TimeoutExpired:
             if a_rank_failed:
-                child.kill()
+                workers.kill()
             a_rank_failed = any(spec.work.glob("failure-*.json"))
+
+
+def _own_variables(layout: Layout, site: Site, threads: int | None) -> dict[str, str]:
+    """What is set for the workers, over whatever their node's environment holds."""
+    own = {name: value for name, value in WORKER_ENVIRONMENT.items() if name not in os.environ}
+    own |= site.env | {"FAIRL_LAYOUT": layout.model_dump_json()}
+    threads = int(site.env.get("OMP_NUM_THREADS") or threads or os.environ.get("OMP_NUM_THREADS") or 0)
+    if threads or layout.processes > 1:
+        own["OMP_NUM_THREADS"] = str(max(1, (threads or os.cpu_count() or 1) // layout.processes))
+    # A proxy would catch the calls to servers on the job's own node.
+    bypassed = own.get("no_proxy") or os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    own["no_proxy"] = ",".join(filter(None, [bypassed, "127.0.0.1,localhost"]))
+    return own if layout.gpus else own | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def _start(spec: Spec, spec_file: Path, layout: Layout, threads: int | None, held: ExitStack) -> Workers:
+    scheduler = scheduler_of(spec)
+    site = load_site(spec.site) if scheduler else Site()
+    cpus = int(os.environ.get("FAIRL_CPUS") or os.environ.get("SLURM_CPUS_PER_TASK") or 0) if scheduler else 0
+    if scheduler == "ray":
+        from fairl_steps.core.runtime.ray_nodes import reserved
+
+        nodes = held.enter_context(reserved(spec, layout, site, cpus))
+        words = command(spec, spec_file, layout, site, *nodes.meeting_point())
+        return nodes.start(words, _own_variables(layout, site, nodes.cores()))
+    environment = os.environ | _own_variables(layout, site, threads or min(cpus, os.cpu_count() or 1))
+    # DeepSpeed compiles its CPU optimizer with the ninja that is installed beside Python.
+    environment["PATH"] = os.pathsep.join([environment.get("PATH", ""), str(Path(sys.executable).parent)])
+    if layout.gpus and not scheduler:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(claim_gpus(layout.gpus, held))
+    host = socket.gethostname() if layout.nodes > 1 else "127.0.0.1"
+    words = command(spec, spec_file, layout, site, host, free_port())
+    if scheduler == "slurm":
+        words = [*srun(layout, site, cpus), *words]
+        # In a session of its own, so that a signal to the batch script's group does not reach it.
+        return Srun(words, env=environment, start_new_session=True, preexec_fn=die_with_parent)
+    return subprocess.Popen(words, env=environment, preexec_fn=die_with_parent)
 
 
 def run_workers(spec: Spec, spec_file: Path, threads: int | None = None) -> Cause | None:
     """Run the workers to their end. Returns None if they succeeded, else the cause as it looks from outside."""
-    layout, site = fit(spec), load_site(spec.site) if on_cluster(spec) else Site()
-    environment = WORKER_ENVIRONMENT | dict(os.environ) | site.env | {"FAIRL_LAYOUT": layout.model_dump_json()}
-    # DeepSpeed compiles its CPU optimizer with the ninja that is installed beside Python.
-    environment["PATH"] = os.pathsep.join([environment.get("PATH", ""), str(Path(sys.executable).parent)])
-    if threads:
-        environment["OMP_NUM_THREADS"] = str(threads)
-    if layout.processes > 1:
-        cores = int(environment.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
-        environment["OMP_NUM_THREADS"] = str(max(1, cores // layout.processes))
+    layout, kills_before = fit(spec), memory_kills()
     stop_requests: list[int] = []
-    kills_before = _memory_kills()
     with ExitStack() as held:
-        if not layout.gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ""
-        elif not on_cluster(spec):
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(claim_gpus(layout.gpus, held))
-        words = command(spec, spec_file, layout, site)
-        child = subprocess.Popen(words, env=environment, preexec_fn=die_with_parent)
+        workers = _start(spec, spec_file, layout, threads, held)
 
         def pass_on(number: int, _: object) -> None:
             stop_requests.append(number)
-            # Slurm signals the workers itself, and srun would answer a signal by killing them outright.
-            if words[0] != "srun":
-                child.send_signal(signal.SIGTERM)
+            workers.terminate()
 
         for number in (signal.SIGTERM, signal.SIGINT):
             held.callback(signal.signal, number, signal.signal(number, pass_on))
-        status = _wait(child, spec)
-    if status == 0:
+        status = _wait(workers, spec)
+    written = {file.name for file in spec.work.iterdir()}  # Listing makes NFS look again.
+    # torchrun reports a failure after any signal, even if the workers went on to finish.
+    if status == 0 or (DETAILS in written and not any(fnmatch(name, "failure-*.json") for name in written)):
         return None
-    if _memory_kills() > kills_before:
+    if memory_kills() > kills_before or MEMORY_KILL in written:
         return "memory"
     if layout.deadline and time.time() > layout.deadline - 5:
         return "time"
-    if stop_requests or status == -signal.SIGTERM:
+    if stop_requests or status in (-signal.SIGTERM, 128 + signal.SIGTERM):
         return "interrupted"
     return "killed"

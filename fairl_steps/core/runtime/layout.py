@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from fairl_steps.core.progress import warn
 from fairl_steps.core.runtime.gpus import output_of, visible_gpus
-from fairl_steps.core.settings.resources import Strategy, minutes
+from fairl_steps.core.settings.resources import Strategy
 from fairl_steps.core.specs import Spec
 
 
@@ -40,25 +40,35 @@ class Layout(BaseModel):
         return cls.model_validate_json(os.environ.get("FAIRL_LAYOUT", "{}"))
 
 
+def scheduler_of(spec: Spec) -> str | None:
+    """What has started this job. None on a workstation, and for a cluster's spec that is run by hand."""
+    mark = {"slurm": "SLURM_JOB_ID", "ray": "FAIRL_RAY_JOB"}.get(spec.executor)
+    return spec.executor if spec.site and (mark is None or mark in os.environ) else None
+
+
 def on_cluster(spec: Spec) -> bool:
-    return spec.site is not None and "SLURM_JOB_ID" in os.environ
+    return scheduler_of(spec) is not None
 
 
 def wanted_gpus(spec: Spec) -> int:
     return int(spec.wants_gpu) if spec.resources.gpus is None else spec.resources.gpus
 
 
+def seconds_of(clock: str) -> int:
+    """A duration as Slurm prints it: [[days-]hours:]minutes:seconds."""
+    parts = reversed(clock.replace("-", ":").split(":"))
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+
+
 def _deadline(spec: Spec) -> float | None:
     if "FAIRL_DEADLINE" in os.environ:
         return float(os.environ["FAIRL_DEADLINE"])
-    if not on_cluster(spec):
+    if scheduler_of(spec) != "slurm":
         return None
     left = output_of("squeue", "--noheader", "--jobs", os.environ["SLURM_JOB_ID"], "--format=%L").strip()
-    if not left[:1].isdigit():
-        return None
-    *hours, whole_minutes, seconds = left.split(":")
-    whole_hours = minutes(f"{hours[0]}:00:00") if hours else 0
-    return time.time() + (whole_hours + int(whole_minutes)) * 60 + int(seconds)
+    if not left[:1].isdigit():  # The controller is down, or there is no limit.
+        return float(os.environ.get("SLURM_JOB_END_TIME", 0)) or None
+    return time.time() + seconds_of(left)
 
 
 def fit(spec: Spec) -> Layout:

@@ -1,27 +1,73 @@
-"""Becomes torchrun on one node: `python -m fairl_steps.core.runtime.node HOST PORT -m MODULE ARGUMENTS...`."""
+"""Runs a job's workers on one node: `python -m fairl_steps.core.runtime.node WORK HOST PORT -m MODULE ARGUMENTS...`.
+
+It passes a request to stop on to them once, however often it gets one, and notes if the kernel kills any for memory.
+"""
 
 import os
+import signal
+import subprocess
 import sys
+from pathlib import Path
 
 from fairl_steps.core.runtime.gpus import visible_gpus
 from fairl_steps.core.runtime.layout import Layout
+from fairl_steps.core.store.locks import die_with_parent
+
+# In the work folder.
+MEMORY_KILL = "failure.memory"
 
 
-def main() -> None:
-    host, port, *worker = sys.argv[1:]
-    layout = Layout.current()
-    node = int(os.environ["SLURM_PROCID"]) if layout.nodes > 1 else 0
-    processes = layout.processes
+def memory_kills() -> int:
+    """How many processes the kernel has killed in this one's control groups for lack of memory."""
+    try:
+        groups = [line.split(":", 2)[2].lstrip("/") for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return 0
+    root = Path("/sys/fs/cgroup")
+    files = {file for g in groups for file in (root / g / "memory.events", root / "memory" / g / "memory.oom_control")}
+    lines = [line for file in files if os.access(file, os.R_OK) for line in file.read_text().splitlines()]
+    return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
+
+
+def torchrun(layout: Layout, host: str, port: str) -> tuple[list[str], dict[str, str]]:
+    """Python's arguments for this node, and what to change in the environment."""
+    node = int(os.environ.get("FAIRL_NODE") or os.environ["SLURM_PROCID"]) if layout.nodes > 1 else 0
+    processes, environment = layout.processes, {}
     if node == 0 and layout.rollout_gpus:
         processes -= layout.rollout_gpus
         gpus = visible_gpus()
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[: -layout.rollout_gpus])
-        os.environ["FAIRL_ROLLOUT_GPUS"] = ",".join(gpus[-layout.rollout_gpus :])
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[: -layout.rollout_gpus])
+        environment["FAIRL_ROLLOUT_GPUS"] = ",".join(gpus[-layout.rollout_gpus :])
     options = [f"--nnodes={layout.nodes}", f"--node-rank={node}", f"--nproc-per-node={processes}"]
     options += [f"--master-addr={host}", f"--master-port={port}"]
     # After SIGTERM, workers finish their step and save. The default would kill them in 30 seconds.
     options += ["--shutdown-timeout=600"]
-    os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *options, *worker])
+    return ["-m", "torch.distributed.run", *options], environment
+
+
+def main() -> None:
+    work, host, port, *worker = sys.argv[1:]
+    layout, kills_before = Layout.current(), memory_kills()
+    launcher, environment = torchrun(layout, host, port) if layout.distributed else ([], {})
+    # In a session of its own, so that a signal to this process's group does not reach it a second time.
+    child = subprocess.Popen(
+        [sys.executable, *launcher, *worker],
+        env=os.environ | environment,
+        start_new_session=True,
+        preexec_fn=die_with_parent,
+    )
+
+    def stop(*_: object) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+        child.terminate()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+    status = child.wait()
+    if status and memory_kills() > kills_before:
+        Path(work, MEMORY_KILL).touch()
+    sys.exit(128 - status if status < 0 else status)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from fairl_steps.core.errors import Cause, Failure
 from fairl_steps.core.files import read_json, read_json_or, write_json
 from fairl_steps.core.progress import duration, say
 from fairl_steps.core.registry import OUTSIDE, packages_behind
-from fairl_steps.core.runtime.layout import on_cluster
-from fairl_steps.core.runtime.worker import perform
+from fairl_steps.core.runtime.layout import scheduler_of
+from fairl_steps.core.runtime.worker import DETAILS, perform
 from fairl_steps.core.specs import Spec
 from fairl_steps.core.step import STEPS
 from fairl_steps.core.store.artifacts import FORMAT, MANIFEST, Manifest, Store, describe_outputs, read_manifest
@@ -61,7 +61,7 @@ def supervise(spec: Spec, run_workers: Callable[[], Cause | None]) -> None:
         if reusable(spec, store):
             say(f"reusing {spec.id}")
             return
-        if on_cluster(spec):
+        if scheduler_of(spec) == "slurm":
             say(f"started on {platform.node()} as Slurm job {os.environ['SLURM_JOB_ID']}")
         lock(store.lock_file(f"{spec.id}.workers"), "waiting for the workers of an earlier attempt to end").close()
         made_from = {parent: store.open(parent)[1] for parent in spec.parents}
@@ -86,10 +86,10 @@ def _claim_work(spec: Spec, parents: dict[str, str]) -> None:
     """Make sure that whatever is in the work folder was made from these very parents."""
     record = spec.work / "parents.json"
     earlier = read_json_or(record, parents)
-    if earlier != parents:
+    # An upgrade may have added or removed a parent that is only another form of the others, such as a merge.
+    if changed := [name for name in parents if earlier.get(name, parents[name]) != parents[name]]:
         aside = spec.work.with_name(f"{spec.id}@{int(time.time())}")
-        changed = ", ".join(name for name in parents if earlier.get(name) != parents[name])
-        say(f"starting over, because {changed} has been rebuilt since the saved work was made; that is now in {aside}")
+        say(f"starting over, because {changed[0]} has been rebuilt since the saved work was made, which is now {aside}")
         spec.work.rename(aside)
     if not record.exists():
         write_json(record, parents)
@@ -100,7 +100,7 @@ def _build(spec: Spec, run_workers: Callable[[], Cause | None]) -> float:
     """Run the workers. Returns the time that this and earlier attempts took."""
     shutil.rmtree(spec.output, ignore_errors=True)
     spec.output.mkdir()
-    for stale in spec.work.glob("failure*"):
+    for stale in [*spec.work.glob("failure*"), *spec.work.glob(DETAILS)]:
         stale.unlink()
     clock, started = spec.work / "seconds.json", time.monotonic()
     cause = run_workers()
@@ -131,7 +131,7 @@ def _ancestors(parents: dict[str, Manifest]) -> dict[str, Manifest]:
 
 
 def _manifest(spec: Spec, parents: dict[str, Manifest], seconds: float) -> Manifest:
-    whole = spec.model_dump(mode="json", exclude={"store", "scratch", "site", "rebuild_before"})
+    whole = spec.model_dump(mode="json", exclude={"store", "scratch", "site", "executor", "vllm", "rebuild_before"})
     described: dict[str, Any] = {name: whole[name] for name in ("settings", "seed", "source") if name in whole}
     if model := whole.get("start") or whole.get("model"):
         described["model"] = model.get("root", model)
@@ -143,7 +143,7 @@ def _manifest(spec: Spec, parents: dict[str, Manifest], seconds: float) -> Manif
         "version": spec.version,
         **described,
         "parents": {parent: manifest["output_hash"] for parent, manifest in parents.items()},
-        **read_json(spec.work / "details.json"),
+        **read_json(spec.work / DETAILS),
         "packages": packages() | outside_packages(spec),
         "duration": round(seconds, 1),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -18,6 +18,8 @@ from fairl_steps.core.step import STEPS
 from fairl_steps.core.store.artifacts import Store
 from fairl_steps.core.store.locks import die_with_parent, lock
 
+# In the work folder: the facts for the manifest, which are the last thing that the workers write.
+DETAILS = "details.json"
 DISK_FULL = "The disk is full. Free some space, or move `store` and `scratch`, and run again: no saved work is lost."
 
 
@@ -25,7 +27,7 @@ def perform(spec: Spec) -> None:
     """Run the step, which fills `spec.output` and returns facts for the manifest."""
     details: dict[str, Any] | None = pkgutil.resolve_name(STEPS[spec.step].implementation)(spec)
     if os.environ.get("RANK", "0") == "0":
-        write_json(spec.work / "details.json", details or {})
+        write_json(spec.work / DETAILS, details or {})
 
 
 def diagnose(error: BaseException, spec: Spec) -> tuple[Cause, str]:

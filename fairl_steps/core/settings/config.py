@@ -10,7 +10,7 @@ from pydantic import model_validator
 from fairl_steps.core.settings.base import Names, Settings, key, problem
 from fairl_steps.core.settings.consistency import check_consistency
 from fairl_steps.core.settings.experiments import BestOrName, WandbOrProject
-from fairl_steps.core.settings.resources import CpuResources, Resources
+from fairl_steps.core.settings.resources import CpuResources, Resources, Vllm, VllmOrCommand
 from fairl_steps.core.settings.rewards import reward_models
 from fairl_steps.core.settings.services import Endpoint
 from fairl_steps.core.settings.sources import AnyModel, DataOrPath, Model, ModelOrPath
@@ -40,6 +40,8 @@ class Config(Settings):
     best: dict[str, BestOrName] = key({}, "Names for the best of several stages. See [best](#best).")
     export: Names | None = key(None, "The stages to merge and link under `models/`. Default: all outside sweeps.")
     merge_resources: CpuResources = key(Resources(), "[Resources](#resources) of merge jobs, which run on the CPU.")
+    preflight_resources: CpuResources = key(Resources(), "Those of the job that tokenises and checks the stages.")
+    vllm: VllmOrCommand = key(Vllm(), "How to start vLLM. See [vllm](#vllm).")
     inference: dict[str, Inference] = key({}, "Inference jobs by name. See [inference](#inference).")
     evaluation: dict[str, AnyEvaluation] = key({}, "Evaluations by name. See [evaluation](#evaluation).")
     tensorboard: bool = key(False, "Also write training curves for TensorBoard, under `<results>/<name>/tensorboard`.")

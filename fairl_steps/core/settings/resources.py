@@ -1,6 +1,7 @@
 """What a job runs on, and what a cluster's site adds. None of it enters a fingerprint."""
 
 import re
+import shlex
 from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
@@ -47,10 +48,10 @@ class Resources(Settings):
     """What a job runs on. Changing these keys retrains nothing. [The profile](#resourcesyaml) holds the defaults."""
 
     gpus: int | None = key(None, "GPUs per node.", ge=0)
-    nodes: int = key(1, "Nodes, under Slurm.", ge=1)
+    nodes: int = key(1, "Nodes, on a cluster.", ge=1)
     cpus: int | None = key(None, "CPU cores per node.", ge=1)
-    memory: Memory | None = key(None, "Memory per node under Slurm, such as `200GB`.")
-    time: Duration | None = key(None, "Time limit under Slurm, such as `12h`.")
+    memory: Memory | None = key(None, "Memory per node on a cluster, such as `200GB`.")
+    time: Duration | None = key(None, "Time limit on a cluster, such as `12h`.")
     processes: int | None = key(None, "Processes per node. Default: one per GPU.", ge=1)
     strategy: Strategy = key("ddp", "How training is spread over the processes.")
     offload: Annotated[list[Literal["optimizer", "parameters", "frozen"]], as_list] = key(
@@ -92,7 +93,7 @@ CpuResources = Annotated[Resources, AfterValidator(one_cpu_process)]
 
 
 class DefaultResources(Settings):
-    """What the jobs of one step ask for, unless their own `resources` say otherwise. The file is beside the profile."""
+    """The least that the jobs of one step ask for, unless their `resources` differ. The file is beside the profile."""
 
     gpus: int = key(0, "GPUs per node, for a job that runs a model.", ge=0)
     cpus: int = key(1, "The fewest CPU cores.", ge=1)
@@ -102,13 +103,32 @@ class DefaultResources(Settings):
     time: Duration = key("1h", "Time limit.")
 
 
-class Site(Settings):
-    """A cluster's own settings, in `site.yaml` beside the Slurm profile."""
+class Vllm(Settings):
+    """How jobs with `backend: vllm` start its server. None of it enters a fingerprint."""
 
-    partition: str | None = key(None, "Partition for jobs with GPUs. Default: the cluster's.")
-    cpu_partition: str | None = key(None, "Partition for jobs without GPUs. Default: `partition`.")
+    command: str | None = key(
+        None, "What stands for `vllm`, such as `/opt/vllm/bin/vllm`. Default: fairl's own, or the one on the PATH."
+    )
+    options: Annotated[list[str], shorthand(shlex.split, str)] = key([], "Further options of `vllm serve`.")
+    weights_dir: str | None = key(None, "Where new weights are written for it, such as `/dev/shm`. Default: `scratch`.")
+
+
+VllmOrCommand = Annotated[Vllm, shorthand(lambda command: {"command": command}, str)]
+
+
+class Site(Settings):
+    """A cluster's own settings, in `site.yaml` beside its profile."""
+
+    partition: str | None = key(None, "Slurm's partition for jobs with GPUs. Default: the cluster's.")
+    qos: str | None = key(None, "Their quality of service.")
+    constraint: str | None = key(None, "The features that their nodes need, as for `sbatch --constraint`.")
+    reservation: str | None = key(None, "Their reservation.")
+    cpu_partition: str | None = key(None, "Partition for jobs without GPUs. Without it, they take the four above.")
+    cpu_qos: str | None = key(None, "As `qos`, for jobs without GPUs.")
+    cpu_constraint: str | None = key(None, "As `constraint`, for jobs without GPUs.")
+    cpu_reservation: str | None = key(None, "As `reservation`, for jobs without GPUs.")
     account: str | None = key(None, "Account to charge.")
-    gpu_type: str | None = key(None, "GPU model as Slurm names it, such as `h100`.")
+    gpu_type: str | None = key(None, "GPU model as the cluster names it, such as `h100` or `a100-80gb`.")
     gpu_memory: Memory | None = key(None, "Memory of one GPU, for checking that stages fit. Default: by `gpu_type`.")
     max_time: Duration | None = key(None, "The longest time limit to ask for. Longer jobs resume.")
     max_memory: Memory | None = key(None, "The most memory to ask for on a node.")
@@ -117,3 +137,5 @@ class Site(Settings):
     container: str | None = key(None, "Command prefix, such as `apptainer exec --nv fairl.sif`.")
     srun_options: str | None = key(None, "Options that make `srun` start jobs in a pyxis container.")
     python: str | None = key(None, "Python inside the container. Default: the one that runs Snakemake.")
+    vllm: VllmOrCommand | None = key(None, "Takes the place of the config's [`vllm`](#vllm) on this cluster.")
+    patience: Duration = key("1h", "How long to wait for a scheduler that is down, or for nodes that Ray lacks.")

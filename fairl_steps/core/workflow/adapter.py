@@ -1,5 +1,7 @@
 """The bridge from the Snakefile to a run, and the only module that touches Snakemake's internals.
 
+(`slurm_plugin.py` and `ray_plugin.py` are executors, which it hands to Snakemake.)
+
 `tests/test_private_apis.py` checks that each of them is still there. What it changes in Snakemake, and why:
 
 - It reads the forced rules and the profiles from its callers' frames, since a Snakefile is not told of them.
@@ -20,6 +22,7 @@ import threading
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path
@@ -36,24 +39,34 @@ from snakemake_interface_logger_plugins.common import LogEvent
 
 from fairl_steps.core.errors import Failure, no_permission
 from fairl_steps.core.executors.base import Executor
+from fairl_steps.core.executors.cluster import Cluster, Ray
 from fairl_steps.core.executors.overrides import is_taken_over
-from fairl_steps.core.executors.retries import RETRIES_WITHOUT_PROGRESS, Attempts
 from fairl_steps.core.executors.slurm import Slurm
 from fairl_steps.core.progress import warn
 from fairl_steps.core.settings.config import Config
 from fairl_steps.core.settings.document import Document
 from fairl_steps.core.settings.edits import merged
 from fairl_steps.core.settings.load import DEFAULT_CONFIG, load_config, load_values
+from fairl_steps.core.settings.resources import Site, minutes
+from fairl_steps.core.workflow.own_jobs import Retries
 from fairl_steps.core.workflow.planning import Planning
 from fairl_steps.core.workflow.request import REQUEST, Request
 from fairl_steps.core.workflow.rules import Rules
 from fairl_steps.core.workflow.run import Run
+from fairl_steps.core.workflow.slurm_plugin import PatientExecutor
 
 # Holds the files of frozen rules, one for each time that the workflow includes fairl.
 FROZEN = "FAIRL_RULES"
+RAY = "fairl-ray"
 SUBMITTED = re.compile(r"submitted with SLURM jobid (\d+)")
 # Receipts come from the store, so Snakemake has no record of making them, and none is needed.
-NEVER_SHOWN = ("missing provenance/metadata", "Missing metadata for file", "Assuming unrestricted shared filesystem")
+NEVER_SHOWN: tuple[str, ...] = (
+    "missing provenance/metadata",
+    "Missing metadata for file",
+    "Assuming unrestricted shared filesystem",
+)
+# The Slurm plugin's remarks on an account that need not be given, and on a way of polling that fairl does not use.
+NEVER_SHOWN += ("No SLURM account given", "No account was given", "Unable to guess SLURM account", "MinJobAge")
 # fairl says in its own words that a job has failed.
 SAID_BY_FAIRL = (" --receipt ", "Exiting because a job execution failed", "At least one job did not complete")
 # What Snakemake logs on SIGINT and on SIGTERM.
@@ -77,20 +90,6 @@ def plain_errors(request: Request | None = None) -> Iterator[None]:
         raise SystemExit(130) from None
 
 
-class Retries(int):
-    """A rule's `retries`. Snakemake asks `retries > attempts - 1` after each failure, and this answers by the cause."""
-
-    attempts: Attempts
-
-    def __new__(cls, attempts: Attempts) -> "Retries":
-        retries = super().__new__(cls, RETRIES_WITHOUT_PROGRESS)
-        retries.attempts = attempts
-        return retries
-
-    def __gt__(self, retried: int) -> bool:
-        return self.attempts.again(retried)
-
-
 def _callers() -> tuple[DAGSettings, Namespace | None]:
     """What Snakemake was asked to run, and its parsed command line unless it was called from Python."""
     targets, arguments, frame = DAGSettings(), None, inspect.currentframe()
@@ -103,11 +102,20 @@ def _callers() -> tuple[DAGSettings, Namespace | None]:
     return targets, arguments
 
 
-def _executor(arguments: Namespace | None) -> Executor:
-    if arguments is None:
-        return Executor([])
-    profiles = [found[0] for found in map(get_profile_dir, arguments.profile or []) if found]
-    return Slurm(profiles) if arguments.executor == "slurm" else Executor(profiles)
+def _executor(name: str | None, arguments: Namespace | None = None) -> Executor:
+    profiles = [found[0] for found in map(get_profile_dir, (arguments and arguments.profile) or []) if found]
+    if name in (None, "local", "dryrun", "touch"):
+        return Executor(profiles)
+    return {"slurm": Slurm, RAY: Ray}.get(str(name), Cluster)(profiles, str(name))
+
+
+def _adapted(plugin: Plugin, site: Site) -> Plugin:
+    if plugin.name == RAY:
+        plugin.executor.patience = 60 * minutes(site.patience)
+    if plugin.name == "slurm":
+        PatientExecutor.site = site
+        return replace(plugin, executor=PatientExecutor)
+    return plugin
 
 
 def _shortest(path: Path) -> Path:
@@ -129,7 +137,7 @@ class Bridge(logging.Handler):
         with plain_errors(self.request):
             planning = Planning(
                 *self._config(config),
-                executor=_executor(self.arguments),
+                executor=_executor(self.arguments and self.arguments.executor, self.arguments),
                 forced={"*"} if targets.forceall else set(filter(None, map(self._job_name, forced))),
                 overrides=self._overrides(),
             )
@@ -192,7 +200,7 @@ class Bridge(logging.Handler):
                 snakefile_globals.pop(f"__{name}", None)
             if not executor_plugin.common_settings.dryrun_exec:
                 self._prepare_to_run(executor_plugin)
-            execute(executor_plugin=executor_plugin, **others)
+            execute(executor_plugin=_adapted(executor_plugin, self.run.executor.site), **others)
 
         def reporting(**options: object) -> None:
             self.run.is_reporting = True
@@ -210,8 +218,8 @@ class Bridge(logging.Handler):
     def _prepare_to_run(self, executor_plugin: Plugin) -> None:
         workflow, output = self.workflow, self.workflow.output_settings
         with plain_errors(self.request):
-            if executor_plugin.name == "slurm" and not self.run.executor.is_cluster:  # Chosen through Python.
-                self.run.run_on(Slurm([]))
+            if executor_plugin.common_settings.non_local_exec and not self.run.executor.is_cluster:
+                self.run.run_on(_executor(executor_plugin.name))  # It was chosen through Python.
                 for name in filter(workflow.is_rule, self.rules):
                     given = workflow.resource_settings._parsed_overwrite_resources.get(name, {})
                     workflow.get_rule(name).resources.update(self.rules[name].resources)

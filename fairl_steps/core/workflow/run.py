@@ -124,15 +124,23 @@ class Run(Rules):
         for rule in self.jobs:
             self.attempts[rule.name].on_cluster = executor.is_cluster
             if not rule.local and (reservation := executor.reservation(self.by_name[rule.name].spec)):
-                rule.resources = {**reservation, **{name: self._grown(rule, name) for name in ("mem_mb", "runtime")}}
+                grown = {name: self._grown(rule, name) for name in ("mem_mb", "runtime") if name in reservation}
+                rule.resources = {**reservation, **grown}
 
     def _grown(self, rule: Rule, resource: str) -> Callable[[object, int], int | str]:
-        spec, factors = self.by_name[rule.name].spec, self.attempts[rule.name].factors
-        return lambda wildcards, attempt: self.executor.reservation(spec, factors["memory"], factors["time"])[resource]
+        """Snakemake asks again as the job is submitted, by when its model and data have been measured."""
+        factors = self.attempts[rule.name].factors
+
+        def amount(wildcards: object, attempt: int) -> int | str:
+            spec = self.by_name[rule.name].spec
+            return self.executor.reservation(spec, factors["memory"], factors["time"])[resource]
+
+        return amount
 
     def _spec_text(self, name: str) -> str:
         job = self.by_name[name]
         job.spec.site = None if job.on_submit_host else self.executor.site_file
+        job.spec.executor = self.executor.name
         return job.spec.model_dump_json(indent=2)
 
     def _spec_file(self, name: str) -> Path:
@@ -298,7 +306,7 @@ class Run(Rules):
         for name in terminal.named("running") + terminal.named("failed"):
             progress = read_json_or(self.by_name[name].spec.progress_file, None)
             if self.executor.is_cluster and not self.by_name[name].on_submit_host:
-                saved.append(f"{name} saving as Slurm cancels it")
+                saved.append(f"{name} saving as it is cancelled")
             elif isinstance(progress, dict):
                 saved.append(f"{name} saved at step {progress['step']}")
             elif progress is not None:

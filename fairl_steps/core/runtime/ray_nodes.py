@@ -1,0 +1,151 @@
+"""A job's nodes on Ray: a placement group, with one actor in each bundle that runs that node's workers."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from fairl_steps.core.errors import Outage, UserError
+from fairl_steps.core.progress import say
+from fairl_steps.core.runtime.launch import PATIENCE, free_port
+from fairl_steps.core.runtime.layout import Layout
+from fairl_steps.core.runtime.node import MEMORY_KILL
+from fairl_steps.core.settings.resources import Site, minutes
+from fairl_steps.core.specs import Spec
+from fairl_steps.core.store.locks import die_with_parent
+
+Bundle = dict[str, float]
+
+
+class Node:
+    def address(self) -> tuple[str, int]:
+        return ray.util.get_node_ip_address(), free_port()
+
+    def cores(self) -> int:
+        return os.cpu_count() or 1
+
+    def start(self, words: list[str], variables: dict[str, str], folder: str) -> str:
+        environment = os.environ | variables
+        environment["PATH"] = os.pathsep.join([environment.get("PATH", ""), str(Path(sys.executable).parent)])
+        pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self.child = subprocess.Popen(words, env=environment, cwd=folder, preexec_fn=die_with_parent, **pipe)  # type: ignore[call-overload]
+        os.set_blocking(self.child.stdout.fileno(), False)
+        return socket.gethostname()
+
+    def poll(self, stop: bool) -> tuple[int | None, bytes]:
+        """The exit status, if there is one yet, and what has been printed since the last call."""
+        if stop:
+            self.child.terminate()
+        return self.child.poll(), self.child.stdout.read() or b""
+
+
+class Nodes:
+    def __init__(self, spec: Spec, group: PlacementGroup, bundle: Bundle) -> None:
+        self.spec, self.cpus = spec, int(bundle["CPU"])
+        actor = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))(Node)
+        places = (PlacementGroupSchedulingStrategy(group, number) for number in range(group.bundle_count))
+        self.actors: list[Any] = [actor.options(scheduling_strategy=place).remote() for place in places]
+        self.statuses: dict[int, int] = {}
+        self.is_stopping, self.first_failure = False, float("inf")
+
+    def meeting_point(self) -> tuple[str, int]:
+        host, port = ray.get(self.actors[0].address.remote())
+        return host, port
+
+    def cores(self) -> int:
+        return min(self.cpus, int(ray.get(self.actors[0].cores.remote())))
+
+    def start(self, words: list[str], variables: dict[str, str]) -> "Nodes":
+        starting = [
+            actor.start.remote(words, variables | {"FAIRL_NODE": str(number)}, os.getcwd())
+            for number, actor in enumerate(self.actors)
+        ]
+        say(f"started on {', '.join(ray.get(starting))} as Ray job {os.environ['FAIRL_RAY_JOB']}")
+        return self
+
+    def _poll(self, number: int) -> None:
+        try:
+            status, output = ray.get(self.actors[number].poll.remote(self.is_stopping))
+        except RayError as error:
+            say(f"node {number + 1} of the job was lost ({type(error).__name__})")
+            if isinstance(error, OutOfMemoryError):
+                (self.spec.work / MEMORY_KILL).touch()
+            status, output = 1, b""
+        sys.stdout.buffer.write(output)
+        sys.stdout.flush()
+        if status is not None:
+            self.statuses[number] = status
+            self.first_failure = min(self.first_failure, time.monotonic()) if status else self.first_failure
+
+    def wait(self, timeout: float) -> int:
+        deadline = time.monotonic() + timeout
+        while running := [number for number in range(len(self.actors)) if number not in self.statuses]:
+            if time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired("the job's nodes", timeout)
+            if time.monotonic() > self.first_failure + PATIENCE:
+                self.kill()
+            for number in running:
+                self._poll(number)
+            time.sleep(0.2)
+        return next(filter(None, self.statuses.values()), 0)
+
+    def terminate(self) -> None:
+        self.is_stopping = True
+
+    def kill(self) -> None:
+        for actor in self.actors:
+            ray.kill(actor)
+
+
+def _bundle(layout: Layout, site: Site, cpus: int) -> Bundle:
+    bundle: Bundle = {"GPU": layout.gpus} if layout.gpus else {}
+    if layout.gpus and site.gpu_type:
+        bundle[f"accelerator_type:{site.gpu_type}"] = 0.001
+    # A job can do with fewer cores than it asks for, but not with fewer GPUs.
+    cores = sorted((node.get("CPU", 0) for node in _nodes_with(bundle)), reverse=True)[: layout.nodes]
+    return bundle | {"CPU": max(1, min([cpus, *cores]))}
+
+
+def _nodes_with(bundle: Bundle) -> list[Bundle]:
+    living = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [node for node in living if all(node.get(name, 0) >= amount for name, amount in bundle.items())]
+
+
+def _await(group: PlacementGroup, bundle: Bundle, site: Site) -> None:
+    """For as long as other jobs hold the nodes; but only for `patience` if there are none, which may yet be started."""
+    wanted = f"{group.bundle_count} node(s) with " + ", ".join(f"{max(1, n):g} {name}" for name, n in bundle.items())
+    last_possible, announced = time.monotonic(), False
+    while not group.wait(5):
+        if not announced:
+            say(f"waiting for {wanted}")
+            announced = True
+        if len(_nodes_with(bundle)) >= group.bundle_count:
+            last_possible = time.monotonic()
+        elif time.monotonic() - last_possible > 60 * minutes(site.patience):
+            raise UserError(f"the Ray cluster has not had {wanted} for {site.patience}. Add them, or ask for less.")
+
+
+@contextmanager
+def reserved(spec: Spec, layout: Layout, site: Site, cpus: int) -> Iterator[Nodes]:
+    try:
+        ray.init(address="auto", log_to_driver=False, logging_level="error")
+        bundle = _bundle(layout, site, cpus)
+        group = ray.util.placement_group([bundle] * layout.nodes, strategy="STRICT_SPREAD")
+        try:
+            _await(group, bundle, site)
+            yield Nodes(spec, group, bundle)
+        finally:
+            with suppress(RayError):
+                ray.util.remove_placement_group(group)
+    except (RayError, ConnectionError) as error:
+        raise Outage(f"Ray could not start the job ({type(error).__name__}).") from error

@@ -1,0 +1,37 @@
+"""What an executor needs to know of the jobs that come from fairl's rules."""
+
+import shlex
+from pathlib import Path
+
+from snakemake_interface_executor_plugins.jobs import JobExecutorInterface
+
+from fairl_steps.core.executors.retries import RETRIES_WITHOUT_PROGRESS, Attempts
+
+
+class Retries(int):
+    """A rule's `retries`. Snakemake asks `retries > attempts - 1` after each failure, and this answers by the cause."""
+
+    attempts: Attempts
+
+    def __new__(cls, attempts: Attempts) -> "Retries":
+        retries = super().__new__(cls, RETRIES_WITHOUT_PROGRESS)
+        retries.attempts = attempts
+        return retries
+
+    def __gt__(self, retried: int) -> bool:
+        return self.attempts.again(retried)
+
+
+def attempts_of(job: JobExecutorInterface) -> Attempts | None:
+    """None for a job of the user's own rules."""
+    retries = None if job.is_group() else job.restart_times
+    return retries.attempts if isinstance(retries, Retries) else None
+
+
+def own_command(job: JobExecutorInterface) -> str:
+    """The rule's command alone. A second Snakemake around it would swallow signals and hide Slurm's variables."""
+    return f"cd {shlex.quote(str(Path.cwd()))} && {job.shellcmd}"
+
+
+def has_receipt(job: JobExecutorInterface) -> bool:
+    return attempts_of(job) is not None and all(Path(str(file)).exists() for file in job.output)

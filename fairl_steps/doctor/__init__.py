@@ -1,0 +1,1 @@
+"""The step that tries a cluster with a small job."""

@@ -1,0 +1,63 @@
+"""Starts the real servers that `tests/services/install` has installed."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import requests
+from project import ROOT, require_installed, wait_for
+
+SERVICES = ROOT / ".services"
+
+
+def installed(path):
+    require_installed((SERVICES / path).exists(), f"{path}; run tests/services/install")
+    return str(SERVICES / path)
+
+
+@contextmanager
+def running(words, url, log, **environment):
+    """Until `url` answers without a server error; and then for as long as the context lasts."""
+
+    def answers():
+        assert server.poll() is None, log.read_text()[-3000:]
+        with suppress(requests.RequestException):
+            return requests.get(url, timeout=5).status_code < 500
+
+    with log.open("w") as file:
+        options = {"stdout": file, "stderr": file, "start_new_session": True, "cwd": log.parent}
+        server = subprocess.Popen(list(map(str, words)), env=os.environ | environment, **options)
+    try:
+        wait_for(answers)
+        yield server
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def on_loopback(test):
+    """Runs the test in a second pytest, whose servers have no network and end with it."""
+
+    @functools.wraps(test)
+    def outside_or_inside(project):
+        if "ON_LOOPBACK" in os.environ:
+            return test(project)
+        require_installed(os.geteuid() == 0, "root; see tests/services/with-loopback")
+        inner = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "-m",
+            "services",
+            f"--basetemp={project.folder.parent}/inner",
+        ]
+        name = f"{test.__code__.co_filename}::{test.__name__}"
+        project.call([str(ROOT / "tests" / "services" / "with-loopback"), *inner, name], ON_LOOPBACK="1")
+
+    return outside_or_inside

@@ -1,0 +1,76 @@
+"""Endpoints against llama.cpp's server, and `s3://` against SeaweedFS."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from servers import installed, on_loopback, running
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.runtime.launch import free_port
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_llama_server_answers_as_the_same_model_does_here_and_refuses_what_is_too_long(project, monkeypatch):
+    folder, port = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]), free_port()
+    convert = [
+        sys.executable,
+        installed("llama.cpp/convert_hf_to_gguf.py"),
+        folder,
+        "--outtype=f32",
+        "--outfile=m.gguf",
+    ]
+    subprocess.run(convert, check=True, capture_output=True)
+    words = [installed("conda/bin/llama-server"), "--model", "m.gguf", "--host", "127.0.0.1", "--port", port]
+    words += ["--ctx-size", 256, "--parallel", 1, "--threads", 1, "--api-key", "sk-hush"]
+    asks = [{"prompt": text} for text in ("What is the capital of France?", "Name a colour.", "word " * 300)]
+    monkeypatch.setenv("THE_KEY", "sk-hush")
+    hosted = {"url": f"http://127.0.0.1:{port}/v1", "model": "m", "api_key": "${THE_KEY}"}
+    project.set(model=folder, models={"hosted": hosted}, data={"rows": project.write("asks.jsonl", asks)})
+    with running(words, f"http://127.0.0.1:{port}/health", project.folder / "server.log"):
+        project.run(inference={"i": {"data": "rows", "models": ["base", "hosted"], "max_new_tokens": 10}})
+        here, there = (project.read(f"inference/i/{model}/responses.jsonl") for model in ("base", "hosted"))
+        usage = project.read("inference/i/hosted/manifest.json")["usage"]
+        monkeypatch.setenv("THE_KEY", "sk-wrong")
+        with pytest.raises(UserError, match="HTTP 401"):
+            project.run(forced=["i_hosted"])
+    assert [line["response"] for line in there[:2]] == [line["response"] for line in here[:2]]
+    assert "Paris" in there[0]["response"] and there[2]["finish_reason"] == "refusal"
+    assert 10 < usage["completion_tokens"] <= 20 and usage["prompt_tokens"] > 50
+
+
+@on_loopback
+def test_data_comes_from_a_real_s3_server(project):
+    import s3fs
+
+    key = {"accessKey": "ours", "secretKey": "hush-hush"}
+    owner = {"name": "owner", "credentials": [key], "actions": ["Admin", "Read", "List", "Write"]}
+    project.write("users.json", json.dumps({"identities": [owner, {"name": "anonymous", "actions": ["Read:public"]}]}))
+    words = [installed("conda/bin/weed"), "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
+    words += ["-s3.config=users.json", "-master.telemetry=false", "-master.volumeSizeLimitMB=8", "-volume.max=40"]
+    url = "http://127.0.0.1:8333"
+    anonymous = {"AWS_ENDPOINT_URL": url, "AWS_EC2_METADATA_DISABLED": "true", "HOME": str(project.folder)}
+    known = anonymous | {"AWS_ACCESS_KEY_ID": "ours", "AWS_SECRET_ACCESS_KEY": "hush-hush"}
+
+    def check(path, environment, fails=False):
+        project.set(data={"rows": path})
+        return project.call([sys.executable, "-m", "fairl_steps.cli.main", "check", "run.yaml"], fails, **environment)
+
+    with running(words, url, project.folder / "server.log"):
+        files = s3fs.S3FileSystem(key="ours", secret="hush-hush", endpoint_url=url)
+        for bucket in ("private", "public"):
+            files.mkdir(bucket)
+            files.put("rows.jsonl", f"{bucket}/a.jsonl")
+        files.pipe("private/b.jsonl", b'{"prompt": "a", "chosen": "b", "rejected": "c"}\n')
+        assert "kept 13 of 13" in check("s3://private/*.jsonl", known)
+        assert "downloading" not in check("s3://private/*.jsonl", known)
+        assert "kept 12 of 12" in check("s3://public/a.jsonl", anonymous)
+        assert "no AWS credentials here" in check("s3://private/b.jsonl", anonymous, fails=True)
+        assert "kept 1 of 1" in check("s3://private/b.jsonl", known)
+        files.rm("private/b.jsonl")
+        assert "does not exist" in check("s3://private/b.jsonl", known, fails=True)
+    assert not [file for file in Path("results").rglob("*") if file.is_file() and b"hush-hush" in file.read_bytes()]

@@ -16,7 +16,6 @@ from fairl_steps.core.runtime.layout import fit
 pytestmark = pytest.mark.slow
 
 LORA = {"lora": {"r": 4}}
-SUPERVISED = ("sft", "dpo", "kto", "reward")
 WHOLE_MATRIX = "FAIRL_WHOLE_MATRIX" in os.environ
 
 
@@ -47,8 +46,8 @@ LAYOUTS = {
     "zero3": ({"strategy": "zero3"}, every_method(1) + extras(3, 5, 6)),
     "zero2-offload": ({"strategy": "zero2", "offload": ["optimizer"]}, [("sft", {}), ("ppo", LORA)]),
     "zero3-offload": ({"strategy": "zero3", "offload": ["optimizer", "parameters"]}, [("dpo", {}), ("grpo", LORA)]),
-    "fsdp": ({"strategy": "fsdp"}, [case for case in every_method(0) + extras(3, 6) if case[0] in SUPERVISED]),
-    "fsdp-offload": ({"strategy": "fsdp", "offload": ["optimizer", "parameters"]}, [("sft", {}), ("dpo", {})]),
+    "fsdp": ({"strategy": "fsdp"}, every_method(0) + extras(0, 3, 5, 6) + QUANTIZED),
+    "fsdp-offload": ({"strategy": "fsdp", "offload": ["optimizer", "parameters"]}, [("dpo", {}), ("ppo", LORA)]),
     "tensor": ({"tensor_parallel": 2}, [("sft", {}), ("dpo", {})]),
     "context": ({"context_parallel": 2, "strategy": "zero2"}, [(method, {}) for method in METHODS]),
 }

@@ -148,11 +148,12 @@ def test_moving_the_project_trains_nothing(project, monkeypatch, tmp_path):
     assert moved.run(inference=ANSWERS) == ["preflight", "i_base", "i_sft", "i_dpo"]
 
 
-def test_a_removed_merge_is_made_again_only_when_needed(project):
-    project.run(stages=CHAIN, export=["dpo"])
+def test_a_merge_is_made_only_for_a_job_that_reads_it(project):
+    assert "merge_sft" not in project.run(stages=CHAIN, export=["dpo"], inference=ANSWERS)
+    full = {"full": stage("sft", **{"from": "sft"})}
+    assert project.run(stages=CHAIN | full, inference={}) == ["preflight", "merge_sft", "full"]
     shutil.rmtree(Path("results/store", ids(project)["merge_sft"]))
     assert project.run() == []
-    assert project.run(inference={"i": ANSWERS["i"] | {"models": "sft"}}) == ["preflight", "merge_sft", "i_sft"]
 
 
 def test_a_forced_rerun_keeps_the_weights_that_children_were_trained_on(project, monkeypatch):
@@ -164,7 +165,7 @@ def test_a_forced_rerun_keeps_the_weights_that_children_were_trained_on(project,
     monkeypatch.setattr(micro_batches, "epoch_batch", lambda *_: [0, 1])
     project.run(forced=["sft"], stages={"sft": CHAIN["sft"]})
     assert len(list(Path("results/store").glob("sft-*@*"))) == 1
-    assert project.run(stages=CHAIN, forced=["merge_dpo"]) == ["preflight", "merge_dpo", "i_dpo"]
+    assert project.run(stages=CHAIN, forced=["merge_dpo"]) == ["merge_dpo"]
     assert torch.equal(log_probs(exported(project, "dpo")), before)
     monkeypatch.setattr(micro_batches, "epoch_batch", lambda *_: [2, 3])
     assert "dpo" in project.run(forced=["sft"])

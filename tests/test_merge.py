@@ -7,6 +7,8 @@ from safetensors.torch import load_file
 from tiny import CHATML, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from fairl_steps.lib.models.adapters import load_trained
+
 LORA = {"lora": {"r": 4}, "learning_rate": 0.02}
 OVERFIT = {"max_steps": 60, "learning_rate": 0.02, "schedule": "constant", "batch_size": 1}
 IDS = torch.arange(5, 40)[None]
@@ -70,6 +72,17 @@ def test_a_merge_keeps_a_head_that_was_trained_apart_from_its_embeddings(project
     merged = exported(project, "s")
     assert not torch.equal(merged.lm_head.weight, merged.model.embed_tokens.weight)
     torch.testing.assert_close(log_probs(merged), trained, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "head"), [("sft", {"add_tokens": "<up>"}, "lm_head"), ("reward", {}, "score")]
+)
+def test_a_load_in_16_bits_keeps_the_layers_that_an_adapter_trained_whole(project, method, changes, head):
+    project.run(stages={"s": stage(method, lora=True, learning_rate=0.02, **changes)})
+    plan = project.plan()
+    loaded = load_trained(plan.models["s"], plan.store.root, torch.bfloat16, scorer=method == "reward")
+    trained = project.weights("s")[f"base_model.model.{head}.weight"]
+    assert torch.equal(loaded.get_submodule(head).weight, trained.bfloat16())
 
 
 @pytest.mark.parametrize("lora", [None, True])

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from fairl_steps.core.settings.training import METHODS
 from fairl_steps.core.workflow import adapter
+from fairl_steps.core.workflow.slurm_plugin import PatientExecutor
 from fairl_steps.train.trainer_internals import TrainerHooks
 
 
@@ -35,6 +36,11 @@ def test_each_override_replaces_a_method_that_the_library_still_calls(method):
     assert not {name for cls in ours if cls is not TrainerHooks for name in vars(cls) if name[0] == "_"} & overrides
 
 
+def test_each_override_of_the_slurm_executor_replaces_one_of_its_methods():
+    overrides = [name for name, value in vars(PatientExecutor).items() if getattr(value, "__override__", False)]
+    assert len(overrides) > 5 and all(hasattr(Executor, name) for name in overrides)
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -42,7 +48,9 @@ def test_each_override_replaces_a_method_that_the_library_still_calls(method):
         "transformers:Trainer._save_scaler",
         "transformers:Trainer._prepare_input",
         "accelerate.state:GradientState._set_sync_gradients",
-        "deepspeed:DeepSpeedEngine._zero3_consolidated_16bit_state_dict",
+        "transformers:PreTrainedModel._load_pretrained_model",
+        "transformers.core_model_loading:rename_source_key",
+        "transformers.core_model_loading:revert_weight_conversion",
         "torch:ops.aten._flash_attention_forward",
         "torch:cuda.memory._record_memory_history",
         "torch:cuda.memory._dump_snapshot",
@@ -65,6 +73,9 @@ def test_a_private_function_is_still_there(name):
         (DAGApi.create_report, "_workflow.create_report("),
         (SnakemakeApi._cleanup, ".tear_down()"),
         (Workflow.rule, "_parsed_overwrite_resources.get(name"),
+        (Executor, "self._submitted_job_clusters"),
+        (Executor, "failed_nodes=self._failed_nodes"),
+        (PreTrainedModel.from_pretrained, "cls._load_pretrained_model("),
         (Executor, "submitted with SLURM jobid "),
         (Executor, 'f"rule_{job.name}"'),
         (TrainerHooks.__base__, '(model, "is_distributed_loading_by_transformers"'),

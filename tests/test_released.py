@@ -76,7 +76,7 @@ def test_stored_models_answer_and_train_on(released):
     tasks = {"more": {"task": "loss", "data": "rows", "models": ["ppo", "next"]}}
     stages = released.config["stages"] | {"next": released.config["stages"]["kto"] | {"from": "dpo"}}
     ran = released.run(stages=stages, evaluation=tasks)
-    assert set(ran) == {"preflight", "next", "merge_ppo", "merge_next", "more_ppo", "more_next"}
+    assert set(ran) == {"preflight", "next", "more_ppo", "more_next"}
     assert released.read("evaluation/more/next/summary.json")["n"] == 3
 
 

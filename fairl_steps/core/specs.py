@@ -6,7 +6,7 @@ Specs are stored in manifests, so a field may be added, with a default, but neve
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from fairl_steps.core.files import read_json_or
 from fairl_steps.core.settings.resources import Resources, Vllm, one_cpu_process
@@ -78,6 +78,8 @@ class ModelRef(Record):
     snapshot: int | None = None
     # The artifact that holds the stage as plain weights, for jobs that need those.
     merged: str | None = None
+    # The merge that the first release would have had the job wait for, which its report's fingerprint holds.
+    unread_merge: str | None = Field(None, exclude=True)
     added_tokens: list[str] = []
     pad_token: str | None = None
     # Whether it, or a stage before it, was trained on quantised weights.

@@ -13,7 +13,7 @@ from fairl_steps.core.specs import DataRef, EndpointRef, ModelRef, Source, Spec
 from fairl_steps.core.step import STEPS, Step
 from fairl_steps.evaluate.tasks import Gsm8k, LmEval, Mmlu, MultipleChoice, RewardTask
 from fairl_steps.infer.jobs import Infer, TaskSpec, add_task, model_to_run
-from fairl_steps.merge.jobs import merged_model
+from fairl_steps.merge.jobs import model_to_load
 from fairl_steps.prepare.jobs import add_preparation, add_rows
 from fairl_steps.train.jobs import add_snapshots
 
@@ -56,8 +56,7 @@ def _models(planner: Planner, task: Evaluation) -> list[ModelRef | EndpointRef]:
     for name in planner.config.models_of(task):
         snapshots = add_snapshots(planner, name) if task.curve else []
         for snapshot in map(planner.weights, snapshots):
-            # A merge of every snapshot would fill the disk, so they run as adapters wherever that works.
-            models.append(merged_model(planner, snapshot.name) if task.uses_vllm or snapshot.quantized else snapshot)
+            models.append(model_to_load(planner, snapshot.name) if task.uses_vllm or snapshot.quantized else snapshot)
         models.append(model_to_run(planner, name))
     return models
 
@@ -118,7 +117,7 @@ def _add_reward_task(
     )
     responses = add_task(planner, Infer, f"{name}_responses", inference, model, data, *key)
     rewards, files = planner.rewards(task.rewards, *key)
-    auxiliary = {judge: merged_model(planner, judge) for judge in task.auxiliary_models()}
+    auxiliary = {judge: model_to_load(planner, judge) for judge in task.auxiliary_models()}
     return planner.add(
         Evaluate,
         TaskSpec,
@@ -129,7 +128,7 @@ def _add_reward_task(
         group=key[1],
         settings=task,
         seed=planner.config.seed,
-        model=model.model_copy(update={"merged": None}) if isinstance(model, ModelRef) else model,
+        model=model.model_copy(update={"merged": None, "unread_merge": None}) if isinstance(model, ModelRef) else model,
         data=data,
         responses=responses,
         helpers=auxiliary,

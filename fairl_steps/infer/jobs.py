@@ -7,7 +7,7 @@ from fairl_steps.core.settings.services import Service
 from fairl_steps.core.settings.tasks import AnyEvaluation, Evaluation, Generative, Inference, Task
 from fairl_steps.core.specs import DataRef, EndpointRef, ModelRef, Spec
 from fairl_steps.core.step import STEPS, Step
-from fairl_steps.merge.jobs import merged_model
+from fairl_steps.merge.jobs import model_to_load
 
 
 class TaskSpec(Spec):
@@ -73,7 +73,7 @@ class Infer(Step):
 
 def model_to_run(planner: Planner, name: str) -> ModelRef | EndpointRef:
     model = planner.model(name)
-    return model if isinstance(model, EndpointRef) else merged_model(planner, name)
+    return model if isinstance(model, EndpointRef) else model_to_load(planner, name)
 
 
 def add_task(
@@ -104,6 +104,7 @@ def add_task(
         parents=[data.id],
         resources=Resources() if is_endpoint else resources,
         wants_gpu=not is_endpoint,
+        vllm=planner.config.vllm if task.uses_vllm and not is_endpoint else None,
     )
     planner.plan.jobs[spec.id].on_submit_host = is_endpoint  # Compute nodes may not reach it.
     return spec.id

@@ -64,7 +64,13 @@ def add_merge(planner: Planner, name: str) -> str:
     ).id
 
 
-def merged_model(planner: Planner, name: str) -> ModelRef:
-    """A model as plain weights. For an adapter, that adds its merge to the plan."""
+def model_to_load(planner: Planner, name: str, plain: bool = False) -> ModelRef:
+    """A model for a job, which waits for its merge only if it reads it.
+
+    Most jobs load the base and its adapters. The merge is for one that needs `plain` weights, and for a quantised base.
+    """
     model = planner.weights(name)
-    return model.model_copy(update={"merged": add_merge(planner, name)}) if name in planner.adapters else model
+    if name not in planner.adapters:
+        return model
+    reads = plain or model.quantized
+    return model.model_copy(update={"merged" if reads else "unread_merge": add_merge(planner, name)})

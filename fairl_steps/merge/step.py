@@ -12,6 +12,7 @@ from fairl_steps.lib.models.classes import without_weights
 from fairl_steps.lib.models.families import is_wrapper, text_backbone
 from fairl_steps.lib.models.hardware import NAMED_DTYPES
 from fairl_steps.lib.models.loading import grow_vocabulary, load_chat, load_config, load_weights
+from fairl_steps.lib.models.merging import write_merged
 from fairl_steps.lib.models.quantization import published_format
 from fairl_steps.lib.models.saving import check_weights, prepare_to_save, save_tokenizer
 from fairl_steps.merge.card import model_card
@@ -19,15 +20,14 @@ from fairl_steps.merge.jobs import MergeSpec
 from fairl_steps.merge.unused_weights import restore_unused_weights
 
 
-def _base(spec: MergeSpec, chain: Lineage, dtype: torch.dtype, scorer: bool) -> PreTrainedModel:
-    """The weights that the adapters were trained on, as ordinary ones."""
-    options: dict[str, Any] = {"scorer": scorer, "device_map": {"": "cpu"}}
-    model = load_weights(spec.model, chain.weights, dtype, quantize=chain.quantize, **options)
-    return model.dequantize(dtype=dtype) if getattr(model, "hf_quantizer", None) else model
-
-
-def _in_its_wrapper(spec: MergeSpec, trained: PreTrainedModel, scorer: bool) -> PreTrainedModel:
-    """The first release trained some wrappers as their language model alone."""
+def _in_its_wrapper(spec: MergeSpec, chain: Lineage, dtype: torch.dtype, scorer: bool) -> PreTrainedModel:
+    """The first release trained some wrappers as their language model alone. These are merged in memory."""
+    trained = load_weights(
+        spec.model, chain.weights, dtype, scorer=scorer, quantize=chain.quantize, device_map={"": "cpu"}
+    )
+    trained = trained.dequantize(dtype=dtype) if chain.quantize else trained
+    for folder, manifest in chain.adapters:
+        trained = merge_adapter(trained, folder, manifest)
     wrapper = load_weights(spec.model, spec.model.root.folder, trained.dtype, scorer=scorer)
     grow_vocabulary(wrapper, trained.config.vocab_size)
     text_backbone(wrapper).load_state_dict(trained.base_model.state_dict())
@@ -47,15 +47,15 @@ def run(spec: MergeSpec) -> dict[str, Any]:
     if chain.adapters:
         # An adapter's update is often smaller than the gap between two 16-bit numbers.
         dtype_name = root.dtype.replace("auto", "float32")
-    if chain.adapters or lost_its_towers:
-        model = _base(spec, chain, NAMED_DTYPES[dtype_name], scorer)
-        for folder, manifest in chain.adapters:
-            model, kept = merge_adapter(model, folder, manifest)
-        if dtype_name == "bfloat16" and kept < MOSTLY_KEPT:
-            warn(f"merging in bf16 keeps {kept:.0%} of the adapter's update. Remove the model's `dtype` to keep all.")
-        model = _in_its_wrapper(spec, model, scorer) if lost_its_towers else model
+    if lost_its_towers:
+        model = _in_its_wrapper(spec, chain, NAMED_DTYPES[dtype_name], scorer)
         prepare_to_save(model, chat)
         model.save_pretrained(spec.output, max_shard_size="5GB")
+        check_weights(spec.output)
+    elif chain.adapters:
+        kept = write_merged(spec.model, chain, NAMED_DTYPES[dtype_name], scorer, spec.output)
+        if dtype_name == "bfloat16" and kept < MOSTLY_KEPT:
+            warn(f"merging in bf16 keeps {kept:.0%} of the adapter's update. Remove the model's `dtype` to keep all.")
         check_weights(spec.output)
     else:
         link_tree(chain.weights, spec.output)

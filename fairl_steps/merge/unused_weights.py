@@ -11,8 +11,9 @@ from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
 from fairl_steps.core.files import read_json, write_json
+from fairl_steps.lib.models.shards import INDEX, SINGLE
 
-SINGLE, INDEX, UNUSED = "model.safetensors", "model.safetensors.index.json", "model-unused.safetensors"
+UNUSED = "model-unused.safetensors"
 
 
 def _files_by_weight(folder: Path) -> dict[str, str]:

@@ -38,6 +38,7 @@ class Report(Step):
             ReportSpec,
             "report",
             ingredients={**shown, "order": list(links), "fairl": __version__},
+            formerly=[{"graph": plan.boxes(unread_merges=True)}],
             folder=folder,
             links=links,
             notes=plan.notes,

@@ -8,7 +8,7 @@ from fairl_steps.core.settings.sources import Responses
 from fairl_steps.core.settings.tasks import Inference
 from fairl_steps.core.specs import DataRef, EndpointRef, ModelRef, Source, Spec
 from fairl_steps.core.step import STEPS, Step
-from fairl_steps.merge.jobs import merged_model
+from fairl_steps.merge.jobs import model_to_load
 
 
 class ScoreSpec(Spec):
@@ -41,7 +41,7 @@ def scored_responses(planner: Planner, name: str, settings: Responses, *key: str
     artifacts = {model: planner.plan.links[f"inference/{settings.of}/{model}"] for model in inference.models or []}
     if settings.rewards:
         rewards, files = planner.rewards(settings.rewards, *key)
-        auxiliary = {model: merged_model(planner, model) for model in reward_models(settings.rewards)}
+        auxiliary = {model: model_to_load(planner, model) for model in reward_models(settings.rewards)}
         for model, responses in artifacts.items():
             artifacts[model] = planner.add(
                 Score,

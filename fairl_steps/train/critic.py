@@ -8,6 +8,7 @@ from trl.trainer.utils import disable_dropout_in_model
 from fairl_steps.lib.models.families import text_backbone
 from fairl_steps.lib.models.lora_targets import lora_config
 from fairl_steps.lib.prefix.forward import hidden_at
+from fairl_steps.train import sharding
 from fairl_steps.train.methods import Ppo
 from fairl_steps.train.setup import Setup
 
@@ -25,9 +26,10 @@ class Critic(nn.Module):
             get_peft_model(scorer, lora_config(lora, scorer, None))  # Adds the adapter to `scorer` itself.
             scorer.score.requires_grad_(True)
             setup.upcast_trainable_weights(scorer)
-        setup.take_shortcuts(scorer)
         disable_dropout_in_model(scorer)
         self.backbone, self.head = text_backbone(scorer), scorer.score
+        with sharding.whole([setup.shard_outermost(self)]):
+            setup.take_shortcuts(scorer)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **others: object) -> Tensor:
         """The value of the state in which each labelled token was chosen, [rows, tokens - 1]."""

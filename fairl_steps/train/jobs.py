@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from fairl_steps.core.plan.fingerprint import VERSIONS
+from fairl_steps.core.plan.fingerprint import VERSIONS, tracked
 from fairl_steps.core.plan.planner import Planner, identity
+from fairl_steps.core.settings import trainer_keys
 from fairl_steps.core.settings.experiments import Wandb
 from fairl_steps.core.settings.resources import DefaultResources, Resources
 from fairl_steps.core.settings.rewards import FunctionReward, reward_servers
@@ -12,7 +13,7 @@ from fairl_steps.core.settings.services import Service
 from fairl_steps.core.settings.training import AnyStage, Stage
 from fairl_steps.core.specs import DataRef, ModelNote, ModelRef, Spec
 from fairl_steps.core.step import STEPS, Step
-from fairl_steps.merge.jobs import merged_model
+from fairl_steps.merge.jobs import model_to_load
 from fairl_steps.train.deepspeed_file import read_deepspeed
 
 
@@ -33,6 +34,7 @@ class TrainSpec(Spec):
                 "name": self.name,
                 "stage": self.id,
                 "merged": None,
+                "unread_merge": None,
                 "added_tokens": self.start.added_tokens + self.settings.new_tokens,
                 "pad_token": self.settings.chosen_pad_token or self.start.pad_token,
                 "quantized": self.start.quantized or bool(self.settings.quantize),
@@ -50,7 +52,6 @@ class TrainSpec(Spec):
             (self.settings.quantize, "bitsandbytes", "`quantize`"),
             (self.start.root.is_packed_by_bitsandbytes, "bitsandbytes", self.start.root.path),
             (self.resources.zero_stage, "deepspeed", f"`strategy: {self.resources.strategy}`"),
-            (self.settings.uses_vllm, "vllm", "`backend: vllm`"),
             (self.tensorboard, "tensorboard", "`tensorboard`"),
             (self.wandb, "wandb", "`wandb`"),
         ]
@@ -77,6 +78,9 @@ class TrainSpec(Spec):
 
     def use_resources(self, resources: Resources) -> None:
         self.settings = self.settings.with_keys(resources=resources)
+        if self.settings.loads_plain_weights:
+            for model in self.models():
+                model.merged = model.merged or model.unread_merge
         self.resources, self.deepspeed = resources, read_deepspeed(self.settings)
 
 
@@ -85,6 +89,15 @@ def _as_first_released(stage: Stage) -> Stage | None:
     if stage.lora is None or "target_modules" in stage.lora.model_fields_set:
         return None
     return stage.model_copy(update={"lora": stage.lora.model_copy(update={"target_modules": ["all-linear"]})})
+
+
+def _former_settings(stage: Stage, released: Stage | None) -> list[dict[str, object]]:
+    """Version 1 also counted what `trainer` says of vLLM's memory and layout."""
+    forms = [released, stage] if released else [stage]
+    sizing = {key: value for key, value in stage.trainer.items() if trainer_keys.matches(key, trainer_keys.VLLM)}
+    if not sizing:
+        return [{"settings": released}] if released else []
+    return [{"settings": form | {"trainer": form.get("trainer", {}) | sizing}} for form in map(tracked, forms)]
 
 
 @STEPS.register
@@ -115,8 +128,12 @@ class Train(Step):
         with planner.at(*key, "resources", "deepspeed"):
             deepspeed = read_deepspeed(stage)
         # A quantised stage keeps its parents' adapters beside the base, and needs no merge.
-        start = planner.weights(stage.start) if stage.quantize else merged_model(planner, stage.start)
-        auxiliary = {model: merged_model(planner, model) for model in stage.auxiliary_models()}
+        plain = stage.loads_plain_weights
+        start = planner.weights(stage.start) if stage.quantize else model_to_load(planner, stage.start, plain)
+        auxiliary = {
+            model: model_to_load(planner, model, plain and model == stage.critic_source)
+            for model in stage.auxiliary_models()
+        }
         data = {dataset: planner.data[dataset] for dataset in stage.datasets()}
         seed = config.seed if stage.seed is None else stage.seed
         rewards, files = planner.rewards(stage.all_rewards(), *key)
@@ -136,7 +153,7 @@ class Train(Step):
                 "rewards": rewards,
                 "critic": identity(auxiliary[critic]) if critic in auxiliary else critic,
             },
-            formerly=[{"settings": released}] if released else [],
+            formerly=_former_settings(stage, released),
             key=key,
             group=sweep or name,
             settings=stage,
@@ -146,6 +163,7 @@ class Train(Step):
             helpers=auxiliary,
             files=files,
             deepspeed=deepspeed,
+            vllm=config.vllm if stage.uses_vllm else None,
             tensorboard=planner.plan.folder / "tensorboard" / name if config.tensorboard else None,
             wandb=config.wandb and config.wandb.model_copy(update={"name": config.wandb.name or config.name}),
             parents=[dataset.id for dataset in data.values()],

@@ -24,7 +24,6 @@ from fairl_steps.lib.prefix.tree import pack_by_token_budget
 from fairl_steps.train.metrics_log import Averages
 from fairl_steps.train.schedules import epoch_batch
 from fairl_steps.train.setup import S, Setup
-from fairl_steps.train.sharding import reshard
 from fairl_steps.train.trainer_internals import Batch, TrainerHooks
 
 # TRL's metrics that are means over tokens, and those that mean nothing for a micro-batch of any size.
@@ -178,5 +177,4 @@ class MicroBatchTrainer(TrainerHooks, Generic[S, E]):
             for batch in self.micro_batches(examples):
                 batch.share *= total
                 self.run_micro_batch(self.model_wrapped, batch)
-        reshard(self.model)
         return self.averages.over_ranks()

@@ -44,7 +44,8 @@ class PpoTrainer(RlTrainer[Ppo]):
         trainer, policy = super().create(setup), setup.model
         if setup.stage.critic != "none":
             # As a part of the policy it is wrapped, sharded, stepped and checkpointed with it, under any strategy.
-            policy.critic = Critic(setup).to(trainer.args.device)
+            critic = Critic(setup)
+            policy.critic = critic if setup.layout.strategy == "fsdp" else critic.to(trainer.args.device)
 
         def forward(
             stock: Callable[..., ModelOutput], with_values: bool = False, **given: object

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 import torch.distributed as dist
 from datasets import Dataset
+from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainingArguments, enable_full_determinism, set_seed
 
 from fairl_steps.core.errors import Failure, UserError
@@ -31,6 +32,7 @@ from fairl_steps.train.trainer_internals import mark_as_sharded
 
 S = TypeVar("S", bound=Stage)
 T = TypeVar("T", bound=Trainer)
+M = TypeVar("M", bound=nn.Module)
 
 
 class Setup(Generic[S]):
@@ -86,11 +88,11 @@ class Setup(Generic[S]):
 
     def load(self, source: ModelRef, scorer: bool = False) -> PreTrainedModel:
         stage, layout = self.stage, self.layout
-        options = {"scorer": scorer, "attention": stage.attention, "as_published": False}
+        options: dict[str, Any] = {"scorer": scorer, "attention": stage.attention, "as_published": False}
         options |= sharding.loading_options(layout)
-        # Frozen adapters cannot be trained in full, sharded as they load, or sent to vLLM.
-        merged = not stage.lora or layout.strategy == "zero3" or stage.uses_vllm
-        model = adapters.load_trained(source, self.spec.store, self.dtype, stage.quantize, merged, **options)
+        if layout.strategy == "fsdp":
+            options["on_layer"] = self.shard
+        model = adapters.load_trained(source, self.spec.store, self.dtype, stage.quantize, **options)
         model.config.get_text_config().pad_token_id = self.pad
         text_backbone(model).context_group = self.context_group
         if self.layout.strategy == "fsdp":
@@ -118,8 +120,8 @@ class Setup(Generic[S]):
         if stage.gradient_checkpointing is None and args.activation_checkpointing and self._activations_fit():
             say("activations fit in the GPU's memory, so they are not recomputed")
             args.activation_checkpointing = False
-        self.take_shortcuts(model, generating=stage.reply_tokens > 0 and not stage.uses_vllm)
-        self._shard(trainer.model)
+        with sharding.whole([self.shard_outermost(trainer.model)]):
+            self.take_shortcuts(model, generating=stage.reply_tokens > 0 and not stage.uses_vllm)
         trained = sum(
             vars(weight).get("ds_numel", weight.numel()) for weight in model.parameters() if weight.requires_grad
         )
@@ -135,7 +137,7 @@ class Setup(Generic[S]):
         taken = take_shortcuts(
             model,
             self.stage.share_prefixes,
-            learning=self.layout.tensor_parallel == 1,
+            learning=self.layout.tensor_parallel == 1 and self.layout.strategy != "fsdp",
             generating=generating,
             autocast=None if self.precision == "fp32" else hardware.DTYPES[self.precision],
         )
@@ -160,11 +162,18 @@ class Setup(Generic[S]):
 
     def reference(self) -> PreTrainedModel | None:
         """The model in `from`, frozen; or None under LoRA, where turning the adapter off gives it."""
-        return None if self.stage.lora else self._shard(self.load(self.spec.start).requires_grad_(False).eval())
+        return (
+            None if self.stage.lora else self.shard_outermost(self.load(self.spec.start).requires_grad_(False).eval())
+        )
 
-    def _shard(self, model: PreTrainedModel) -> PreTrainedModel:
+    def shard(self, module: nn.Module) -> None:
+        sharding.shard(module, self.precision, "parameters" in self.spec.resources.offload)
+
+    def shard_outermost(self, model: M) -> M:
+        """Under FSDP, shards what the layers' loading has left: embeddings, heads and adapters."""
         if self.layout.strategy == "fsdp":
-            sharding.shard(model, self.precision, "parameters" in self.spec.resources.offload)
+            self.shard(model)
+            sharding.start(model)
         return model
 
     def patch_reference(self, reference: PreTrainedModel, temperature: float = 1.0) -> None:

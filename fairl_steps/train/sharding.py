@@ -1,11 +1,15 @@
 """FSDP and tensor parallelism, through PyTorch's own sharding. Accelerate's FSDP silently becomes DDP without a GPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from transformers import PreTrainedModel, Trainer
+from transformers import Trainer
 
 from fairl_steps.core.runtime.layout import Layout
 from fairl_steps.lib.models import hardware
@@ -15,22 +19,49 @@ def loading_options(layout: Layout) -> dict[str, Any]:
     return {"distributed_config": {"tp_size": layout.tensor_parallel}} if layout.tensor_parallel > 1 else {}
 
 
-def shard(model: PreTrainedModel, precision: str, offload: bool) -> None:
-    """Shard each layer, and then what is left, which stays whole from a forward pass to its backward pass."""
-    options = {
-        "mesh": init_device_mesh(hardware.device().type, (hardware.world_size(),)),
-        "mp_policy": MixedPrecisionPolicy(None if precision == "fp32" else hardware.DTYPES[precision], torch.float32),
-        "offload_policy": CPUOffloadPolicy(pin_memory=torch.cuda.is_available()) if offload else OffloadPolicy(),
-    }
-    layers = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
-    for module in [*layers, model]:
-        fully_shard(module, **options)  # type: ignore[call-overload]
+@cache
+def _mesh() -> DeviceMesh:
+    return init_device_mesh(hardware.device().type, (hardware.world_size(),))
 
 
-def reshard(model: PreTrainedModel) -> None:
-    """After a forward pass with no backward pass, the model's outermost weights are still whole."""
-    if isinstance(model, FSDPModule):
-        model.reshard()
+def shard(module: nn.Module, precision: str, offload: bool) -> None:
+    """Shards those of a module's weights that are still whole: a layer's as it is loaded, and at last the rest."""
+    for packed in (part for part in module.modules() if hasattr(part, "quant_state")):
+        packed.quant_state = packed.quant_state or packed.weight.quant_state  # FSDP keeps only the weight's numbers.
+        packed.weight.requires_grad_(False)
+    fully_shard(
+        module,
+        mesh=_mesh(),
+        # Also the outermost module, or PEFT would turn off its gathered copy of an adapter, and turn on the shard.
+        reshard_after_forward=True,
+        mp_policy=MixedPrecisionPolicy(None if precision == "fp32" else hardware.DTYPES[precision], torch.float32),
+        offload_policy=CPUOffloadPolicy(pin_memory=torch.cuda.is_available()) if offload else OffloadPolicy(),
+    )
+
+
+@torch.no_grad()
+def start(root: nn.Module) -> None:
+    """FSDP takes the first module that runs for the outermost one, so that has to run before any of its parts."""
+    ids = torch.ones(1, 2, dtype=torch.long, device=hardware.device())
+    modes = {module: module.training for module in root.modules()}
+    root.eval()(input_ids=ids, attention_mask=ids, **({} if hasattr(root, "config") else {"labels": ids}))
+    for module, training in modes.items():
+        module.training = training
+
+
+@contextmanager
+def whole(modules: list[nn.Module]) -> Iterator[None]:
+    """A context in which those of the modules that FSDP has sharded are whole, and run without the other ranks."""
+    sharded = [module for module in modules if isinstance(module, FSDPModule)]
+    for module in sharded:
+        module.set_reshard_after_forward(False, recurse=False)
+        module.unshard()
+    try:
+        yield
+    finally:
+        for module in sharded:
+            module.set_reshard_after_forward(True, recurse=False)
+            module.reshard()
 
 
 def strategy_of(trainer: Trainer, layout: Layout) -> str:

@@ -80,10 +80,6 @@ class TrainerHooks(Trainer):
     def sync_gradients(self, enabled: bool) -> None:
         self.accelerator.gradient_state._set_sync_gradients(enabled)
 
-    def gathered_zero3_weights(self, only_trained: bool) -> dict[str, Tensor]:
-        """On the first rank; the others get none. Every rank has to call."""
-        return self.deepspeed._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=only_trained) or {}
-
     @contextmanager
     def metrics_stay_local(self) -> Iterator[None]:
         """TRL gathers metrics inside its losses, which hangs when ranks hold micro-batches of different sizes."""

@@ -1,5 +1,6 @@
 """Saves and restores a trainer: its checkpoints, and the weights that it publishes."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,6 @@ import torch.distributed.checkpoint as sharded
 from peft import PeftModel
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from fairl_steps.core.files import read_json, write_json
@@ -18,6 +18,8 @@ from fairl_steps.lib.data.examples import E
 from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.families import has_experts, is_wrapper
 from fairl_steps.lib.models.saving import prepare_to_save, save_tokenizer
+from fairl_steps.lib.models.shards import write_shards
+from fairl_steps.lib.models.whole_weights import whole, whole_weights
 from fairl_steps.train.micro_batches import MicroBatchTrainer
 from fairl_steps.train.setup import S
 
@@ -93,43 +95,25 @@ class CheckpointingTrainer(MicroBatchTrainer[S, E]):
         set_optimizer_state_dict(self.model, self.optimizer.optimizer, state["optimizer"])
         self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt"))
 
-    def _whole_weights(self) -> dict[str, Tensor] | None:
-        """The weights to publish, on the first rank; None where the model holds them whole. Every rank has to call."""
-        adapter = isinstance(self.model, PeftModel)
-        if self.setup.layout.strategy == "zero3":
-            return self.gathered_zero3_weights(only_trained=adapter)
-        if not self.is_sharded_by_torch:
-            return None
-        whole: dict[str, Tensor] = {}
-        # Tied weights are gathered once.
-        copies: dict[Tensor, Tensor] = {}
-        for name, weight in self.model.named_parameters(remove_duplicate=False):
-            if (weight.requires_grad or not adapter) and weight not in copies:
-                full = weight.detach().to(self.args.device)
-                full = full.full_tensor() if isinstance(full, DTensor) else full
-                copies[weight] = full.cpu() if hardware.rank() == 0 else torch.empty(0)
-            if weight in copies:
-                whole[name] = copies[weight]
-        return whole
-
     def write_weights(self, folder: Path) -> None:
-        setup, weights = self.setup, self._whole_weights()
-        if hardware.rank() != 0:
-            return
+        """Every rank has to call. Sharded weights are gathered, and written, one layer at a time."""
+        setup, is_first = self.setup, hardware.rank() == 0
         prepare_to_save(setup.model, setup.chat)
         with self.policy_only():
-            own = self.model.state_dict()
-            weights = own if weights is None else {name: weight for name, weight in weights.items() if name in own}
             if isinstance(self.model, PeftModel):
-                self.model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
-                self._tidy_adapter(folder)
-            else:
-                # The weights are whole by now. With this setting Transformers would wait for the other ranks.
-                parallel = vars(self.model.config).pop("distributed_config", None)
-                self.model.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
-                if parallel:
-                    self.model.config.distributed_config = parallel
-        save_tokenizer(setup.spec.trained, setup.chat, folder)
+                own = self.model.state_dict(keep_vars=True)
+                trained = {
+                    name: whole(weight) for name, weight in self.model.named_parameters() if weight.requires_grad
+                }
+                if is_first:
+                    self.model.save_pretrained(folder, state_dict=own | trained, save_embedding_layers=False)
+                    self._tidy_adapter(folder)
+            elif is_first:
+                write_shards(setup.model, whole_weights(setup.model, setup.dtype), folder)
+            elif self.is_sharded_by_torch or setup.layout.strategy == "zero3":
+                deque(whole_weights(setup.model, setup.dtype), maxlen=0)
+        if is_first:
+            save_tokenizer(setup.spec.trained, setup.chat, folder)
 
     def _tidy_adapter(self, folder: Path) -> None:
         (folder / "README.md").unlink(missing_ok=True)

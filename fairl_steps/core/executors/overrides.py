@@ -58,6 +58,9 @@ def apply_overrides(plan: Plan, executor: Executor, overrides: Overrides) -> Non
         spec, usual = job.spec, executor.defaults[job.spec.step].gpus
         if artifact in changes:
             _change(spec, changes[artifact], f"--set-resources {spec.name}")
+            # With another strategy, it may now read a merge.
+            merges = [model.merged for model in spec.models() if model.merged and model.merged not in spec.parents]
+            spec.parents, job.needs = spec.parents + merges, job.needs + merges
         spec.vllm = spec.vllm and (executor.site.vllm or spec.vllm)
         if spec.wants_gpu and spec.resources.gpus is None and usual != STEPS[spec.step].resources.gpus:
             _change(spec, {"gpus": usual}, f"the profile's resources.yaml, for {spec.name}")

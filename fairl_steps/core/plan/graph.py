@@ -62,7 +62,7 @@ class Plan:
                 needed |= pending.intersection(self.jobs[artifact].needs)
         return needed
 
-    def boxes(self) -> dict[str, Node]:
+    def boxes(self, unread_merges: bool = False) -> dict[str, Node]:
         """The graph as it is drawn: without downloads and checks, and with one box for a whole sweep or task."""
         nodes: dict[str, Node] = {}
         for artifact, job in self.jobs.items():
@@ -71,6 +71,8 @@ class Plan:
                 node.ids.append(artifact)
                 needs = {self.jobs[parent].group for parent in job.spec.parents}
                 needs |= {self.job(model.name).group for model in job.spec.models() if model.name in self.config.best}
+                if unread_merges:
+                    needs |= {self.jobs[model.unread_merge].group for model in job.spec.models() if model.unread_merge}
                 node.needs += sorted(filter(None, needs - {job.group, *node.needs}))
         return nodes
 

@@ -15,7 +15,7 @@ from fairl_steps.core.settings.document import Document
 from fairl_steps.core.settings.rewards import FunctionReward, ModelReward, Reward, ServerReward
 from fairl_steps.core.specs import DataRef, EndpointRef, ModelNote, ModelRef, Spec
 from fairl_steps.core.step import STEPS, Step
-from fairl_steps.core.store.artifacts import MANIFEST
+from fairl_steps.core.store.artifacts import MANIFEST, Store
 
 S = TypeVar("S", bound=Spec)
 
@@ -33,6 +33,22 @@ def _has_begun(spec: Spec) -> bool:
     """Whether a job's result is in the store, or some of its work is saved."""
     saved = [spec.store / spec.id / MANIFEST, spec.progress_file]
     return any(file.exists() for file in saved) or any(spec.work.glob("checkpoint-*"))
+
+
+def _lost_trained_layers(spec: Spec) -> bool:
+    """Version 1 dropped the layers that an adapter had trained whole, such as a reward head, unless it merged them."""
+    store = Store(spec.store)
+    made = store.manifest(spec.id) or {}
+    own = made.get("settings") or {}
+    is_narrow = made.get("dtype", made.get("precision", "float32")) != "float32" or own.get("quantize")
+    on_gpu = not made.get("hardware", {}).get("device", "CPU").startswith("CPU")
+    for model in spec.models() if spec.step != "merge" else []:
+        stage = store.manifest(model.stage) if model.stage and (is_narrow or on_gpu) else None
+        while stage and (settings := stage.get("settings", {})).get("lora"):
+            if settings["lora"]["modules_to_save"] or settings.get("add_tokens") or settings["method"] == "reward":
+                return True
+            stage = store.manifest(stage["start"]) if stage["start"] else None
+    return False
 
 
 class Planner:
@@ -144,7 +160,7 @@ class Planner:
                 if not _has_begun(older):
                     continue
                 # Version 1 did not note which server a variable led to.
-                outdated = bool(spec.servers) or step.is_changed_by_fixes(older)
+                outdated = bool(spec.servers) or _lost_trained_layers(older) or step.is_changed_by_fixes(older)
                 if outdated and (forced or self.config.rebuild_outdated):
                     return False
                 spec.version, spec.id = older.version, older.id

@@ -70,9 +70,4 @@ class Rl(Stage, Sampling):
             raise problem(f"leaves no room for a prompt within max_length ({self.max_length}).", "max_new_tokens")
         if not self.reward_scale or not any(reward.weight for reward in self.rewards):
             raise problem("every reward is multiplied by 0, so nothing would be learned.", "rewards")
-        if self.resources.strategy == "fsdp":
-            reason = "rollouts need the whole model, which fairl gathers only under DeepSpeed. Use zero3."
-            raise problem(reason, "resources", "strategy")
-        if self.backend == "vllm" and self.quantize:
-            raise problem("vLLM would sample from other weights than those trained. Use builtin.", "backend")
         return self

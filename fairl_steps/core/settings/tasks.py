@@ -40,7 +40,7 @@ class Task(Settings):
 
     def optional_packages(self) -> dict[str, str]:
         """The optional modules that it needs, each with the setting that asks for it."""
-        return {"vllm": "`backend: vllm`"} if self.uses_vllm else {}
+        return {}
 
     @property
     def dataset(self) -> str | None:

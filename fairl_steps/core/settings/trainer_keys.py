@@ -52,6 +52,8 @@ REFUSED = {
 }
 # These reach TRL, but cannot change the weights.
 UNTRACKED = "report_to run_name project trackio_* log_level* disable_tqdm ddp_* torch_empty_cache_steps"
+VLLM = "vllm_gpu_memory_utilization vllm_tensor_parallel_size vllm_enable_sleep_mode vllm_max_model_length"
+UNTRACKED += f" {VLLM}"
 
 
 def matches(name: str, patterns: str) -> bool:

@@ -258,6 +258,11 @@ class Stage(Settings):
         """Every model that the stage needs besides the one it starts from."""
         return []
 
+    @property
+    def loads_plain_weights(self) -> bool:
+        """Frozen adapters cannot be trained in full, sharded as they load, or sent to vLLM with their base."""
+        return not self.lora or self.resources.strategy in ("zero3", "fsdp") or self.uses_vllm
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.quantize and not self.lora:
@@ -283,11 +288,11 @@ class Stage(Settings):
     def _check_layout(self) -> None:
         """Refuse the pairs of method and hardware layout that cannot work."""
         resources = self.resources
-        if self.quantize and resources.strategy in ("zero3", "fsdp"):
-            reason = (
-                f"{resources.strategy} cannot shard quantised weights. Use ddp, zero1 or zero2, or drop `quantize`."
-            )
+        if self.quantize and (resources.strategy == "zero3" or (resources.strategy, self.quantize) == ("fsdp", "int8")):
+            reason = f"{resources.strategy} cannot shard {self.quantize} weights. Use zero2, or fsdp with nf4."
             raise problem(reason, "resources", "strategy")
+        if self.quantize and resources.strategy == "fsdp" and "parameters" in resources.offload:
+            raise problem("quantised weights cannot be offloaded. Remove this.", "resources", "offload")
         if resources.tensor_parallel > 1 and (not self.allows_tensor_parallel or self.lora):
             raise problem("is for SFT and DPO on full weights. Use zero3 instead.", "resources", "tensor_parallel")
         if resources.tensor_parallel > 1 and resources.strategy != "ddp":

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +11,19 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel
 from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
+from peft.utils import ModulesToSaveWrapper
 from safetensors import safe_open
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from fairl_steps.core.errors import UserError
 from fairl_steps.core.progress import warn
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.core.store.artifacts import Manifest, Store
-from fairl_steps.lib.models.families import is_wrapper, name_of, text_backbone
-from fairl_steps.lib.models.loading import grow_vocabulary, load_weights, plain_folder, snapshot_folder
+from fairl_steps.lib.models.by_layer import Deferred
+from fairl_steps.lib.models.families import is_wrapper, name_of, text_backbone, tower_names
+from fairl_steps.lib.models.loading import each_layer, grow_vocabulary, load_weights, plain_folder, snapshot_folder
 from fairl_steps.lib.models.lora_targets import embedding_names, excluding_towers
 
 MOSTLY_KEPT = 0.9
@@ -78,7 +82,7 @@ def _fit_to_wrapper(config: LoraConfig, model: PreTrainedModel, folder: Path) ->
     return {r"^model\.": f"{inside}."}
 
 
-def _attach(model: PreTrainedModel, folder: Path, manifest: Manifest) -> PeftModel:
+def attach(model: PreTrainedModel, folder: Path, manifest: Manifest) -> PeftModel:
     config = LoraConfig.from_pretrained(folder / "adapter")
     if config.task_type == "CAUSAL_LM" and model.get_output_embeddings() is None:
         config.task_type = None  # A language model's adapter, under a reward model: its head does not apply.
@@ -92,20 +96,39 @@ def _attach(model: PreTrainedModel, folder: Path, manifest: Manifest) -> PeftMod
         )
 
 
-def _unloaded(model: PreTrainedModel) -> PreTrainedModel:
+def unloaded(model: PreTrainedModel) -> PreTrainedModel:
     vars(model).pop("peft_config", None)
     return model
 
 
-@torch.no_grad()
-def merge_adapter(model: PreTrainedModel, folder: Path, manifest: Manifest) -> tuple[PreTrainedModel, float]:
-    """The merged model, and the share of the adapter's update that would survive rounding its weights to bf16."""
-    adapted, kept, whole = _attach(model, folder, manifest), 0.0, 0.0
-    for layer in (module for module in adapted.modules() if type(module) is Linear):
-        weight, update = layer.get_base_layer().weight.float(), layer.get_delta_weight("default").float()
-        kept += float((((weight + update).bfloat16().float() - weight.bfloat16().float()) * update).sum())
-        whole += float(update.square().sum())
-    return _unloaded(adapted.merge_and_unload(safe_merge=True)), kept / whole if whole else 1.0
+def without_lora(adapted: PeftModel) -> PreTrainedModel:
+    """Takes the low-rank layers out unmerged. Layers that were trained whole stay, which PEFT would replace too."""
+    for module in adapted.modules():
+        if isinstance(module, ModulesToSaveWrapper):
+            module.original_module = module.modules_to_save["default"]
+    return unloaded(adapted.unload())
+
+
+@dataclass
+class Rounding:
+    """How much of an adapter's update would survive rounding the merged weights to bf16."""
+
+    survived: float = 0.0
+    whole: float = 0.0
+
+    def add(self, weight: Tensor, update: Tensor) -> None:
+        for rows, change in zip(weight.split(1024), update.split(1024), strict=True):
+            rows, change = rows.float(), change.float()
+            self.survived += float((((rows + change).bfloat16().float() - rows.bfloat16().float()) * change).sum())
+            self.whole += float(change.square().sum())
+
+    @property
+    def kept(self) -> float:
+        return self.survived / self.whole if self.whole else 1.0
+
+
+def merge_adapter(model: PreTrainedModel, folder: Path, manifest: Manifest) -> PreTrainedModel:
+    return unloaded(attach(model, folder, manifest).merge_and_unload(safe_merge=True))
 
 
 class FrozenUpdate:
@@ -122,7 +145,7 @@ class FrozenUpdate:
 
 def freeze_adapter(model: PreTrainedModel, folder: Path, manifest: Manifest) -> PreTrainedModel:
     """Keep an adapter beside quantised or 16-bit weights. Merged into them, much of it would be rounded away."""
-    adapted = _attach(model, folder, manifest)
+    adapted = attach(model, folder, manifest)
     merged = 0
     for layer in [module for module in adapted.modules() if isinstance(module, LoraLayer)]:
         # PEFT adapts experts and routers as bare parameters, whose modules are no linear layers.
@@ -131,12 +154,16 @@ def freeze_adapter(model: PreTrainedModel, folder: Path, manifest: Manifest) -> 
                 layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
             )
             layer.get_base_layer().register_forward_hook(update)
+        elif any(isinstance(weight, DTensor) for weight in layer.get_base_layer().parameters()):
+            raise UserError(
+                f"{manifest['name']} adapts experts or embeddings, which FSDP cannot quantise on. Use zero2."
+            )
         else:
             layer.merge()
             merged += 1
     if merged and model.dtype != torch.float32:
         warn(f"{merged} of {manifest['name']}'s LoRA layers are merged into 16-bit weights, which rounds their update.")
-    return _unloaded(adapted.unload())
+    return without_lora(adapted)
 
 
 def warn_of_rounding(model: ModelRef, store: Path, dtype: torch.dtype) -> None:
@@ -147,21 +174,42 @@ def warn_of_rounding(model: ModelRef, store: Path, dtype: torch.dtype) -> None:
 
 
 def load_trained(
-    model: ModelRef, store: Path, dtype: torch.dtype, quantize: str | None = None, merged: bool = False, **options: Any
+    model: ModelRef,
+    store: Path,
+    dtype: torch.dtype,
+    quantize: str | None = None,
+    on_layer: Callable[[nn.Module], None] | None = None,
+    **options: Any,
 ) -> PreTrainedModel:
-    """A model as it was trained: merged where that loses nothing or `merged` demands it, else with frozen adapters."""
-    chain = lineage(model, store)
+    """A model as it was trained: from its merge if the plan has given it one, or else from its adapters.
+
+    Those are merged where that loses nothing, and frozen otherwise. `on_layer` gets each layer before the next is read.
+    """
+    chain, deferred = lineage(model, store), Deferred() if on_layer else None
     options.setdefault("as_published", not chain.stages)
-    if chain.adapters and not model.merged:
-        quantize = quantize or chain.quantize
-    # Dequantised weights lie between the 16-bit values, so rounding does not pull a merge back onto them.
-    elif not quantize and (merged or dtype == torch.float32 or chain.quantize):
+    if model.merged and not quantize:
         warn_of_rounding(model, store, dtype)
-        return load_weights(model, plain_folder(model, store), dtype, **options)
-    loaded = load_weights(model, chain.weights, dtype, quantize=quantize, **options)
-    for folder, manifest in chain.adapters:
-        loaded = freeze_adapter(loaded, folder, manifest)
+        folder, adapters = plain_folder(model, store), []
+    else:
+        folder, adapters, quantize = chain.weights, chain.adapters, quantize or chain.quantize
+    loaded = load_weights(
+        model, folder, dtype, quantize=quantize, deferred=deferred, shardable=bool(on_layer), **options
+    )
+    if on_layer and deferred:
+        for _, layer in each_layer(loaded, deferred):
+            on_layer(layer)
+    is_exact = dtype == torch.float32 and not getattr(loaded, "is_quantized", False) and not on_layer
+    for folder, manifest in adapters:
+        loaded = (merge_adapter if is_exact else freeze_adapter)(loaded, folder, manifest)
+    if adapters and is_exact:  # PEFT has frozen everything, and a stage may train it all.
+        _unfreeze(loaded)
     return loaded
+
+
+def _unfreeze(model: PreTrainedModel) -> None:
+    towers = tuple(f"{tower}." for tower in tower_names(model))
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(weight.is_floating_point() and not name.startswith(towers))
 
 
 def train_in_float32(model: PreTrainedModel) -> None:

@@ -1,11 +1,12 @@
 """Loads tokenizers and plain weights."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
 import transformers
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoTokenizer,
@@ -21,6 +22,7 @@ from fairl_steps.core.store.artifacts import MANIFEST
 from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.data.chat_template import assignment
 from fairl_steps.lib.models import hardware, quantization
+from fairl_steps.lib.models.by_layer import Deferred
 from fairl_steps.lib.models.classes import has_score_head, model_class, without_weights
 from fairl_steps.lib.models.families import is_wrapper, tower_names
 
@@ -86,6 +88,22 @@ def plain_folder(model: ModelRef, store: Path) -> Path:
     return snapshot_folder(store / model.stage, model.snapshot) / "model" if model.stage else model.root.folder
 
 
+def _refuse_missing(folder: Path | str, missing: list[str]) -> None:
+    if missing:
+        raise UserError(
+            f"{folder} lacks {len(missing)} of the model's weights, such as {min(missing)}, which would be random."
+        )
+
+
+def each_layer(model: PreTrainedModel, deferred: Deferred) -> Iterator[tuple[str, nn.Module]]:
+    """Loads the layers that `load_weights` has left, and gives each before the next is read."""
+    towers = tuple(f"{tower}." for tower in tower_names(model))
+    for name, load in deferred.loaders.items():
+        _refuse_missing(model.name_or_path, load())
+        layer = model.get_submodule(name)
+        yield name, layer.requires_grad_(False) if name.startswith(towers) else layer
+
+
 def load_weights(
     model: ModelRef,
     folder: Path,
@@ -95,11 +113,14 @@ def load_weights(
     quantize: str | None = None,
     attention: str | None = None,
     as_published: bool = False,
+    deferred: Deferred | None = None,
+    shardable: bool = False,
     **options: object,
 ) -> PreTrainedModel:
     """A language model, or with `scorer` one that gives a single score, from a head that starts at 0 if it is new.
 
-    Weights that were published in FP8 or MXFP4 are unpacked, unless they are wanted `as_published`.
+    Weights that were published in FP8 or MXFP4 are unpacked, unless they are wanted `as_published`. With `deferred`,
+    the layers are left for `each_layer` to load.
     """
     for name, planned in model.root.stamps.items():
         if not (file := model.root.folder / name).exists() or stamp(file) != planned:
@@ -109,7 +130,7 @@ def load_weights(
     new_head = scorer and not has_score_head(config)
     if quantize and not quantization.published_format(config):
         wrapper = without_weights(config, scorer, own_code) if is_wrapper(config) else None
-        options["quantization_config"] = quantization.packing(quantize, dtype, wrapper)
+        options["quantization_config"] = quantization.packing(quantize, dtype, wrapper, shardable)
     elif not as_published and (unpacking := quantization.unpacking(config)):
         options["quantization_config"] = unpacking
     if quantize or quantization.published_format(config) in quantization.BITSANDBYTES:
@@ -117,25 +138,23 @@ def load_weights(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # Its report of missing weights is replaced by the check below.
     try:
-        loaded, report = model_class(config, scorer).from_pretrained(
-            folder,
-            dtype=dtype,
-            attn_implementation=attention,
-            trust_remote_code=own_code,
-            # On a GPU, Transformers would download kernels from the Hub and run them. Compute nodes may be offline.
-            use_kernels=False,
-            output_loading_info=True,
-            **({"num_labels": 1} if new_head else {}),
-            **options,
-        )
+        with deferred.intercepting() if deferred else nullcontext():
+            loaded, report = model_class(config, scorer).from_pretrained(
+                folder,
+                dtype=dtype,
+                attn_implementation=attention,
+                trust_remote_code=own_code,
+                # On a GPU, Transformers would download kernels from the Hub and run them. Nodes may be offline.
+                use_kernels=False,
+                output_loading_info=True,
+                **({"num_labels": 1} if new_head else {}),
+                **options,
+            )
     except (FileNotFoundError, ValueError, ImportError) as error:
         raise _unloadable(model, error) from None
     finally:
         transformers.logging.set_verbosity(verbosity)
-    if missing := sorted(name for name in report["missing_keys"] if not (new_head and name.startswith("score."))):
-        raise UserError(
-            f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would be random."
-        )
+    _refuse_missing(folder, [name for name in report["missing_keys"] if not (new_head and name.startswith("score."))])
     if any(hasattr(weight, "ds_id") for weight in loaded.parameters()):
         # Under ZeRO-3, Transformers would undo renamings on saving that it never made, and so garble a wrapper's names.
         loaded._weight_conversions = None

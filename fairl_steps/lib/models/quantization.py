@@ -1,7 +1,11 @@
 """Quantised weights: those that `quantize` asks for, and those that a model was published with."""
 
+from typing import cast
+
 import torch
+from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig, PreTrainedModel
+from transformers.integrations.bitsandbytes import dequantize_bnb_weight
 from transformers.quantizers.base import get_keys_to_not_convert
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -30,13 +34,28 @@ def unpacking(config: PreTrainedConfig) -> QuantizationConfigMixin | None:
     return unpack(dequantize=True) if unpack else None
 
 
-def packing(kind: str, dtype: torch.dtype, wrapper: PreTrainedModel | None) -> BitsAndBytesConfig:
+def packing(kind: str, dtype: torch.dtype, wrapper: PreTrainedModel | None, shardable: bool) -> BitsAndBytesConfig:
     """What `quantize` stands for. A wrapper's towers stay whole, so that a merge gives them back unchanged."""
     skipped = get_keys_to_not_convert(wrapper) + tower_names(wrapper) if wrapper else None
     if kind == "int8":
         return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
     four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+    if shardable:  # FSDP takes only floating-point tensors, and must find nothing in them to cast.
+        four_bits["bnb_4bit_quant_storage"] = dtype
     return BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=skipped, **four_bits)
+
+
+def unpacked(layer: nn.Module, packed: Tensor, dtype: torch.dtype) -> Tensor:
+    """The weight that a layer of bitsandbytes computes with. `packed` is its own, made whole if that is sharded."""
+    import bitsandbytes as bnb
+
+    if isinstance(layer, bnb.nn.Linear4bit):
+        return bnb.functional.dequantize_4bit(packed.data, layer.quant_state or layer.weight.quant_state).to(dtype)
+    return cast(Tensor, dequantize_bnb_weight(layer.weight, layer.state)).to(dtype)
+
+
+def is_packed(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("bitsandbytes.")
 
 
 def keep_gradients_on_cpus(model: PreTrainedModel) -> None:

@@ -15,7 +15,7 @@ from fairl_steps.lib.models.families import carries_state, text_backbone
 from fairl_steps.lib.prefix.obstacles import why_cannot_share_prefixes
 from fairl_steps.lib.prefix.shortcuts import Shortcuts, use_shortcuts
 from fairl_steps.lib.probe.passes import Probe
-from fairl_steps.lib.probe.residence import is_resident, layer_by_layer
+from fairl_steps.lib.probe.residence import is_resident, is_sharded_by_fsdp, layer_by_layer
 from fairl_steps.lib.probe.verdicts import Judge
 
 WITHOUT = {
@@ -90,7 +90,7 @@ def take_shortcuts(
     forward, sampling = ["shared_prefixes", "fused_layers"], ["sampler_cache"]
     if carries_state(model.config) and torch.cuda.is_available() and find_spec("triton"):
         forward.append("state_kernels")
-    if is_resident(model) and can_use_cuda_graphs(model):
+    if is_resident(model) and not is_sharded_by_fsdp(model) and can_use_cuda_graphs(model):
         sampling.append("cuda_graphs")
     probe = Probe(model, learning and is_resident(model))
     with _probing(probe, autocast):

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from fairl_steps.lib.models import hardware
@@ -18,7 +19,14 @@ def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     ]
 
 
+def is_sharded_by_fsdp(model: PreTrainedModel) -> bool:
+    return any(isinstance(module, FSDPModule) for module in text_backbone(model).modules())
+
+
 def is_resident(model: PreTrainedModel) -> bool:
+    """Whether it runs as it is. Under FSDP, each layer fetches its own weights."""
+    if is_sharded_by_fsdp(model):
+        return True
     weights, on_gpu = text_backbone(model).parameters(), torch.cuda.is_available()
     return not any(hasattr(weight, "ds_id") or (on_gpu and weight.is_cpu) for weight in weights)
 

@@ -1,0 +1,100 @@
+"""Merges a chain of adapters into the weights that they were trained on, one layer at a time."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from peft.tuners.lora import Linear, LoraLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fairl_steps.core.specs import ModelRef
+from fairl_steps.lib.models.adapters import Lineage, Rounding, attach, without_lora
+from fairl_steps.lib.models.by_layer import Deferred, layers_of
+from fairl_steps.lib.models.loading import each_layer, load_chat, load_weights
+from fairl_steps.lib.models.saving import prepare_to_save
+from fairl_steps.lib.models.shards import write_shards
+from fairl_steps.lib.models.whole_weights import weights_under, without_tied_copies
+
+# The adapters' layers that change a weight, oldest first, each with whether it is of the last adapter.
+Updates = list[tuple[LoraLayer, bool]]
+# The memory of every stand-in.
+_NOTHING = torch.zeros(8, dtype=torch.uint8)
+
+
+def _is_stand_in(weight: Tensor) -> bool:
+    return weight.data_ptr() == _NOTHING.data_ptr()
+
+
+def _skeleton(source: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """An unquantised model with the source's embeddings and head. Its layers' weights are stand-ins without memory."""
+    config = copy.deepcopy(source.config)
+    vars(config).pop("quantization_config", None)
+    with torch.device("meta"):
+        target = type(source)._from_config(config, dtype=dtype)
+    loaded = weights_under(source, "", dtype, set(layers_of(source).values()))
+    for name, empty in target.state_dict(keep_vars=True).items():
+        weight = loaded[name] if name in loaded else _NOTHING.view(empty.dtype)[0].expand(empty.shape)
+        owner, _, key = name.rpartition(".")
+        setattr(
+            target.get_submodule(owner), key, nn.Parameter(weight, False) if isinstance(empty, nn.Parameter) else weight
+        )
+    for copied, original in source.all_tied_weights_keys.items():
+        owner, _, key = copied.rpartition(".")
+        setattr(target.get_submodule(owner), key, target.get_parameter(original))
+    target.all_tied_weights_keys = dict(source.all_tied_weights_keys)
+    if source.can_generate():
+        target.generation_config = source.generation_config
+    return target
+
+
+def _attach_all(target: PreTrainedModel, chain: Lineage, rounding: Rounding) -> dict[Tensor, Updates]:
+    """Merges what changes the weights that the skeleton has, and returns what changes its stand-ins."""
+    updates: dict[Tensor, Updates] = {}
+    for number, (folder, manifest) in enumerate(chain.adapters, 1):
+        adapted, is_last = attach(target, folder, manifest), number == len(chain.adapters)
+        for layer in [module for module in adapted.modules() if isinstance(module, LoraLayer)]:
+            weight = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
+            if _is_stand_in(weight):
+                updates.setdefault(weight, []).append((layer, is_last))
+            else:
+                weight.data = _merged(weight.data, [(layer, is_last)], rounding)
+        without_lora(adapted)
+    return updates
+
+
+def _merged(weight: Tensor, updates: Updates, rounding: Rounding) -> Tensor:
+    for layer, is_last in updates:
+        update = layer.get_delta_weight("default")
+        if is_last and type(layer) is Linear:
+            rounding.add(weight, update)
+        weight = weight + update.to(weight.dtype)
+    return weight
+
+
+@torch.no_grad()
+def write_merged(model: ModelRef, chain: Lineage, dtype: torch.dtype, scorer: bool, folder: Path) -> float:
+    """Returns the share of the last adapter's update that would survive rounding the weights to bf16."""
+    deferred, rounding = Deferred(), Rounding()
+    options = {"scorer": scorer, "quantize": chain.quantize, "device_map": {"": "cpu"}, "deferred": deferred}
+    source = load_weights(model, chain.weights, dtype, **options)  # type: ignore[arg-type]
+    target = _skeleton(source, dtype)
+    updates = _attach_all(target, chain, rounding)
+    prepare_to_save(target, load_chat(model))
+
+    def parts() -> Iterator[dict[str, Tensor]]:
+        target._weight_conversions = source._weight_conversions
+        yield without_tied_copies(target, weights_under(target, "", dtype, set(layers_of(target).values())))
+        for prefix, layer in each_layer(source, deferred):
+            weights = weights_under(layer, f"{prefix}.", dtype, set())
+            for name, own in target.get_submodule(prefix).named_parameters(prefix):
+                if _is_stand_in(own):
+                    weights[name] = _merged(weights[name], updates.get(own, []), rounding)
+                else:  # An adapter has trained it whole.
+                    weights[name] = own.data
+            source.set_submodule(prefix, nn.Module())  # Frees its weights.
+            yield without_tied_copies(target, weights)
+
+    write_shards(target, parts(), folder)
+    return rounding.kept

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import replace
-from importlib.util import find_spec
 
 import families
 import pytest
@@ -13,7 +12,9 @@ from test_forward import ARCHITECTURES, TOKENIZER, branching_sequences, generate
 from test_speedups import adapted_twice, gradient_of
 from tiny import make_model, save_model
 
+from fairl_steps.core.runtime.packages import vllm_command
 from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.core.settings.resources import Vllm
 from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.generation.backends import BuiltIn
 from fairl_steps.lib.generation.next_token import Request
@@ -24,7 +25,7 @@ from fairl_steps.lib.probe.choice import take_shortcuts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+needs_vllm = pytest.mark.skipif(not vllm_command(Vllm()), reason="needs vLLM")
 # Sizes that fused kernels and vLLM accept.
 WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 512, "initializer_range": 0.03}
 
@@ -149,5 +150,5 @@ def test_vllm_samples_from_the_trained_weights(project, resources):
         inference={"i": {"data": "rows", "backend": "vllm", "max_new_tokens": 4}},
     )
     project.snakemake("all")
-    assert all(line["sampling/sampling_logp_difference/mean"] < 0.1 for line in project.read("stages/s/metrics.jsonl"))
+    assert all(line["vllm/log_prob_gap"] < 0.1 for line in project.read("stages/s/metrics.jsonl"))
     assert len(project.read("inference/i/s/responses.jsonl")) == 12

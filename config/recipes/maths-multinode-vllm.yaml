@@ -1,4 +1,4 @@
-# Maths RL on four nodes. Two GPUs of the first node serve rollouts with vLLM, and the other thirty train.
+# Maths RL on four nodes. Each GPU takes turns: it serves rollouts with vLLM, and then trains on them.
 model: Qwen/Qwen2.5-7B-Instruct
 
 data:
@@ -10,13 +10,13 @@ stages:
     data: problems
     rewards: [math]
     backend: vllm
-    batch_size: 120
+    batch_size: 128
     group_size: 8
     max_new_tokens: 2048
     max_length: 3072
     epsilon_high: 0.28
     mask_truncated: true
-    resources: {nodes: 4, gpus: 8, rollout_gpus: 2, strategy: zero3, time: 24h}
+    resources: {nodes: 4, gpus: 8, strategy: zero3, time: 24h}
 
 evaluation:
   gsm8k: {task: gsm8k, backend: vllm, max_new_tokens: 1024}

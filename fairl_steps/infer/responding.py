@@ -4,22 +4,21 @@ import math
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.progress import say
-from fairl_steps.core.runtime.layout import Layout
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.tasks import Generative
 from fairl_steps.core.specs import EndpointRef
 from fairl_steps.infer.jobs import TaskSpec
-from fairl_steps.infer.task_runtime import budget_of, details, dtype_of, load_model
+from fairl_steps.infer.task_runtime import budget_of, load_model
+from fairl_steps.infer.with_vllm import served
 from fairl_steps.lib import parts
 from fairl_steps.lib.data.chat import Chat, Sequence
 from fairl_steps.lib.data.reply_parser import ReplyParser
 from fairl_steps.lib.data.stored import INDEX, ORIGIN, task_rows
 from fairl_steps.lib.data.values import Dropped, Row
-from fairl_steps.lib.generation import endpoint, vllm
+from fairl_steps.lib.generation import endpoint
 from fairl_steps.lib.generation.backends import Backend, BuiltIn
 from fairl_steps.lib.generation.next_token import Request
-from fairl_steps.lib.models.adapters import warn_of_rounding
-from fairl_steps.lib.models.loading import context_length, load_chat, load_config, plain_folder
+from fairl_steps.lib.models.loading import context_length, load_chat, load_config
 from fairl_steps.lib.prefix.likelihood import log_likelihoods
 
 REPLIES_PER_PART = 512
@@ -41,20 +40,19 @@ def prompted_rows(spec: TaskSpec, settings: Generative, chat: Chat) -> tuple[lis
     return rows, requests
 
 
-def _backend(spec: TaskSpec, settings: Sampling, stops: list[int], longest: int) -> Backend:
-    if settings.backend == "builtin":
-        return BuiltIn(load_model(spec), settings, stops, budget_of(spec))
-    engine = {"dtype": details(spec)["precision"], "trust_remote_code": spec.weights.root.trust_remote_code}
-    # Left to itself, vLLM wants memory for the model's whole context.
-    engine["max_model_len"] = longest + settings.max_new_tokens
-    warn_of_rounding(spec.weights, spec.store, dtype_of(spec))
-    gpus = max(1, Layout.current().gpus)
-    return vllm.Offline(plain_folder(spec.weights, spec.store), settings, stops, tensor_parallel_size=gpus, **engine)
-
-
 def generate(spec: TaskSpec, settings: Sampling, chat: Chat, requests: list[Request], samples: int) -> list[list[Row]]:
     """For each request its samples, each with `response`, `parsed`, `finish_reason` and `sample`."""
-    backend = _backend(spec, settings, chat.stops, max(len(request.prompt) for request in requests))
+    if settings.backend == "builtin":
+        backend = BuiltIn(load_model(spec), settings, chat.stops, budget_of(spec))
+        return _answers(spec, settings, chat, requests, samples, backend, REPLIES_PER_PART)
+    with served(spec, settings, chat.stops, max(len(request.prompt) for request in requests)) as servers:
+        # Each part ends with a few long replies, during which most of the servers are idle.
+        return _answers(spec, settings, chat, requests, samples, servers, 8 * REPLIES_PER_PART)
+
+
+def _answers(
+    spec: TaskSpec, settings: Sampling, chat: Chat, requests: list[Request], samples: int, backend: Backend, size: int
+) -> list[list[Row]]:
     parse = ReplyParser(chat)
 
     def answer(part: list[Request]) -> list[list[Row]]:
@@ -72,7 +70,7 @@ def generate(spec: TaskSpec, settings: Sampling, chat: Chat, requests: list[Requ
                     one["confidence"] = math.exp(total / len(reply.ids))
         return answers
 
-    return parts.in_parts(spec, requests, max(1, REPLIES_PER_PART // samples), "prompt", answer)
+    return parts.in_parts(spec, requests, max(1, size // samples), "prompt", answer)
 
 
 def respond(spec: TaskSpec, settings: Generative) -> list[tuple[Row, list[Row]]]:

@@ -1,5 +1,6 @@
 """What PPO, GRPO and GSPO share: a rollout, its rewards and log-probabilities, and the steps that learn from it."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import astuple
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from trl import GRPOConfig, GRPOTrainer
 from trl.models.utils import prepare_deepspeed
 
+from fairl_steps.core.errors import UserError
 from fairl_steps.core.progress import warn
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.lib.data.examples import Example, Prompt, Trajectory, prompt
@@ -26,13 +28,17 @@ from fairl_steps.train.rollouts import Rollouts, describe
 from fairl_steps.train.schedules import full_batch
 from fairl_steps.train.setup import Setup
 from fairl_steps.train.trainer_internals import Batch
+from fairl_steps.train.vllm_rollouts import is_corrected
 
 R = TypeVar("R", bound=Rl)
 # These keep the random numbers of rollouts apart from those of validation.
 TRAINING, VALIDATION = 0, 1
 # After so many rollouts in a row without signal, the user is warned: ever more rarely.
 WARN_AFTER = {2**power - 1 for power in range(2, 32)}
-VLLM_SEQUENCES = 256
+# How many of each rollout's completions vLLM's log-probabilities are checked on.
+CHECKED = 8
+# By precision: the mean difference from the trainer's, for each token, that rounding cannot explain.
+LARGEST_GAP = {"fp32": 0.02, "bf16": 0.25, "fp16": 0.1}
 
 
 class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
@@ -46,6 +52,9 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
         super().__init__(setup, reward_funcs=rollouts.rewards, **trl_arguments)
         # Set only now, or TRL would load a reference by name.
         self.beta = setup.stage.beta
+        # And only now, or it would start a vLLM of its own.
+        self.use_vllm = setup.stage.uses_vllm
+        self.has_checked_vllm = False
         self.rollouts = rollouts
         # The rollout that is being learned from, its metrics, and which one it is.
         self.rollout: list[Trajectory] = []
@@ -56,28 +65,28 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
     @staticmethod
     def options(stage: R) -> dict[str, Any]:
         group = max(2, stage.group_size)
-        prompts_at_once = min(stage.batch_size * stage.minibatches, max(1, VLLM_SEQUENCES // group))
         return {
             **stage.model_dump(include={"temperature", "epsilon", "epsilon_high"}),
             "max_completion_length": stage.max_new_tokens,
             "disable_dropout": True,
-            # TRL checks these against each other, and sizes vLLM by them. The loop makes the batches.
+            # TRL checks these against each other. The loop makes the batches.
             "num_generations": group,
-            "per_device_train_batch_size": group * prompts_at_once,
+            "per_device_train_batch_size": group,
         }
 
     @classmethod
     def create(cls, setup: Setup[R]) -> Self:
         rollouts = Rollouts(setup)
-        args = setup.arguments(**rollouts.vllm_arguments(setup.running))
+        args = setup.arguments(**rollouts.trl_arguments())
         trainer = setup.build(cls, args, rollouts=rollouts)
         patch_forward_for_log_probs(setup.model, setup.stage.temperature, ("log_probs", "entropy"))
         if setup.stage.beta and (reference := setup.reference()):
             setup.patch_reference(reference, setup.stage.temperature)
-            sharded = setup.layout.strategy == "zero3"
-            trainer.ref_model = (
-                prepare_deepspeed(reference, trainer.accelerator) if sharded else reference.to(args.device)
-            )
+            if setup.layout.strategy == "zero3":
+                reference = prepare_deepspeed(reference, trainer.accelerator)
+            elif setup.layout.strategy != "fsdp":
+                reference = reference.to(args.device)
+            trainer.ref_model = reference
         return trainer
 
     def compute_advantages(self, rollout: list[Trajectory], rewards: np.ndarray) -> None:
@@ -160,6 +169,8 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
         flat = is_flat(self.compared_together(rewards))
         self.rollout, self.rollout_number = rollout, number
         self.rollout_metrics = describe(rollout) | {"reward_std": float(raw.std()), "flat_groups": float(flat.mean())}
+        if stage.uses_vllm:
+            self.rollout_metrics["vllm/log_prob_gap"] = self._gap_to_vllm(rollout)
         self._warn_without_signal(bool(flat.all()))
         shown = rollout[:: max(1, len(rollout) // max(1, stage.logged_completions))][: stage.logged_completions]
         lines = [
@@ -168,6 +179,26 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
             for one in shown
         ]
         self.metrics_log.add("completions", lines)
+
+    def _gap_to_vllm(self, rollout: list[Trajectory]) -> float:
+        """The mean difference between its log-probabilities and the trainer's. The first has to be small."""
+        temperature = self.stage.temperature if is_corrected(self.stage) else 1.0
+
+        def log_probs(batch: Batch) -> list[Tensor]:
+            return [self.model_wrapped(**batch, fused_lm_head=True, temperature=temperature)["log_probs"]]
+
+        measured = self.token_values(rollout[:: math.ceil(len(rollout) / CHECKED)], log_probs)
+        # Until `min_new_tokens`, vLLM's leave the end tokens out.
+        skipped = self.stage.min_new_tokens if is_corrected(self.stage) else 0
+        gaps = [np.abs(np.subtract(own, one.sampler_log_probs or []))[skipped:] for one, (own,) in measured]
+        gap = float(np.concatenate(gaps).mean()) if any(map(len, gaps)) else 0.0
+        if not gap <= LARGEST_GAP[self.setup.precision]:
+            message = f"vLLM's log-probabilities differ from the trainer's by {gap:.3g} a token"
+            if not self.has_checked_vllm:
+                raise UserError(f"{message}, so it runs another model. Try another vLLM, or `backend: builtin`.")
+            warn(f"{message}, which is more than rounding explains.")
+        self.has_checked_vllm = True
+        return gap
 
     def _warn_without_signal(self, flat: bool) -> None:
         all_masked = self.stage.mask_truncated and self.rollout_metrics["completions/truncated"] == 1

@@ -1,109 +1,188 @@
-"""vLLM as a back end: in the job's own process for inference, and through TRL for rollouts, which need new weights."""
+"""vLLM's server, as a program that a job starts and stops. It may live in any environment, so it is never imported.
+
+It listens on a socket in a private folder, which neither other users of the node nor a proxy can reach.
+"""
 
 import os
 import signal
 import subprocess
+import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+import httpx
 import numpy as np
-import requests as http
 
-from fairl_steps.core.errors import Failure, Outage
+from fairl_steps.core.errors import Failure, Outage, UserError
 from fairl_steps.core.progress import say
-from fairl_steps.core.runtime.launch import free_port
+from fairl_steps.core.runtime.packages import NO_VLLM, vllm_command
 from fairl_steps.core.settings.generation import Sampling
-from fairl_steps.core.store.locks import die_with_parent
+from fairl_steps.core.settings.resources import Vllm
 from fairl_steps.lib.generation.backends import Reply
 from fairl_steps.lib.generation.next_token import Request
 
-if TYPE_CHECKING:
-    from trl.generation.vllm_generation import VLLMGeneration
-
 # What torchrun tells its workers would make the server join the trainers' process group.
 TORCHRUN = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
-
-
-class Offline:
-    def __init__(self, folder: Path, settings: Sampling, stops: list[int], **engine: object) -> None:
-        from vllm import LLM
-
-        # "vllm" keeps the model's own generation settings out.
-        self.engine = LLM(model=str(folder), generation_config="vllm", enable_prefix_caching=True, **engine)
-        self.settings, self.stops = settings, stops
-
-    def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
-        from vllm import SamplingParams
-
-        common = self.settings.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
-        common |= {"max_tokens": self.settings.max_new_tokens, "min_tokens": self.settings.min_new_tokens}
-        seeds = [int(np.random.SeedSequence(request.seed).generate_state(1)[0]) for request in requests]
-        outputs = self.engine.generate(
-            [{"prompt_token_ids": request.prompt} for request in requests],
-            [SamplingParams(n=replies, seed=seed, stop_token_ids=self.stops, **common) for seed in seeds],
-            use_tqdm=False,
-        )
-        return [[Reply(list(reply.token_ids)) for reply in output.outputs] for output in outputs]
+DEFAULT_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    # That sampler is compiled on the spot, which needs nvcc, and is not used for requests with seeds.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    # These open the routes for new weights and for sleeping.
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+}
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+BASE = "base"
+REQUESTS_AT_ONCE = 256
+SECONDS_TO_START = 3600
 
 
 @dataclass
-class ThroughTrl:
-    """`generation` is the trainer's `VLLMGeneration`. Every rank has to call, even with no requests."""
+class Engine:
+    """What each server is to run."""
 
-    generation: "VLLMGeneration"
+    folder: Path
+    dtype: str
+    max_length: int
+    trust_remote_code: bool = False
+    tensor_parallel: int = 1
+    # Of each GPU's memory.
+    share: float = 0.9
+    # 0 if it gets no adapter.
+    lora_rank: int = 0
+    # Whether it gives the GPUs back between its turns.
+    sleeps: bool = False
+    # Whether its log-probabilities are those that it samples from, or those before temperature and filters.
+    processed_log_probs: bool = False
+    others: list[str] = field(default_factory=list)
+
+    def options(self) -> list[str]:
+        # fairl sends and reads token ids, and "vllm" keeps the model's own generation settings out.
+        words = [str(self.folder.absolute()), "--skip-tokenizer-init", "--generation-config=vllm"]
+        words += [f"--served-model-name={BASE}", f"--dtype={self.dtype}", f"--max-model-len={self.max_length}"]
+        words += [f"--tensor-parallel-size={self.tensor_parallel}", f"--gpu-memory-utilization={self.share:.3f}"]
+        words += [f"--logprobs-mode={'processed' if self.processed_log_probs else 'raw'}_logprobs"]
+        words += ["--enable-prefix-caching", "--disable-uvicorn-access-log", "--disable-log-stats"]
+        if self.lora_rank:
+            words += ["--enable-lora", f"--max-lora-rank={next(n for n in LORA_RANKS if n >= self.lora_rank)}"]
+        switches = {"--trust-remote-code": self.trust_remote_code, "--enable-sleep-mode": self.sleeps}
+        return words + [switch for switch, is_on in switches.items() if is_on] + self.others
+
+
+class Server:
+    def __init__(self, words: list[str], gpus: list[str], held: ExitStack) -> None:
+        socket = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="fairl-vllm-")), "socket")
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(TORCHRUN)}
+        environment = DEFAULT_ENVIRONMENT | environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+        try:
+            self.process = subprocess.Popen([*words, f"--uds={socket}"], env=environment, start_new_session=True)
+        except OSError as error:
+            raise UserError(f"`vllm` names {words[0]}, which cannot be run: {error.strerror}.") from None
+        # The server's processes would keep their GPUs. This ends them when its input does, even if the job is killed.
+        watch = ["sh", "-c", f"cat; kill -KILL -{self.process.pid} 2>/dev/null"]
+        held.enter_context(subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True))
+        held.callback(self._stop)
+        transport = httpx.HTTPTransport(uds=str(socket), limits=httpx.Limits(max_keepalive_connections=0))
+        self.client = held.enter_context(httpx.Client(transport=transport, base_url="http://vllm", timeout=None))
+
+    def _stop(self) -> None:
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(self.process.pid, signal.SIGTERM)
+            self.process.wait(15)
+
+    def wait_until_up(self, deadline: float) -> None:
+        while True:
+            with suppress(httpx.TransportError):
+                if self.client.get("/health", timeout=5).is_success:
+                    return
+            if (status := self.process.poll()) is not None:
+                raise Failure(f"the vLLM server ended with status {status} as it started. The job's log says why.")
+            if time.monotonic() > deadline:
+                raise Outage(f"the vLLM server did not answer within {SECONDS_TO_START} seconds.")
+            time.sleep(0.2)
+
+    def post(self, path: str, body: dict[str, Any] | None = None) -> httpx.Response:
+        try:
+            response = self.client.post(path, json=body)
+        except httpx.TransportError as error:
+            raise Outage(f"the vLLM server has stopped ({type(error).__name__}). The job's log says why.") from None
+        if not response.is_success:
+            raise Failure(f"vLLM answered {path} with HTTP {response.status_code}: {response.text[:300]}")
+        return response
+
+
+@dataclass
+class Servers:
+    """Replicas of one model, which share the requests."""
+
+    replicas: list[Server]
+    settings: Sampling
+    stops: list[int]
+    # The name of the model to ask: the base, or the latest adapter.
+    model: str = BASE
+    adapters_loaded: int = 0
+
+    def _tell_all(self, path: str, body: dict[str, Any] | None = None) -> None:
+        with ThreadPoolExecutor(len(self.replicas)) as pool:
+            list(pool.map(lambda server: server.post(path, body), self.replicas))
+
+    def load_adapter(self, folder: Path) -> None:
+        """Under a new name each time, so that no prefix is taken from the cache of an earlier one."""
+        if self.model != BASE:
+            self._tell_all("/v1/unload_lora_adapter", {"lora_name": self.model})
+        self.adapters_loaded += 1
+        self.model = f"adapter-{self.adapters_loaded}"
+        self._tell_all("/v1/load_lora_adapter", {"lora_name": self.model, "lora_path": str(folder.absolute())})
+
+    def load_weights(self, folder: Path) -> None:
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder.absolute())}}
+        self._tell_all("/collective_rpc", body)
+        self._tell_all("/reset_prefix_cache")
+
+    def sleep(self, keeping_weights: bool) -> None:
+        """Frees the GPUs. Weights that are kept go to the CPU's memory."""
+        self._tell_all(f"/sleep?level={1 if keeping_weights else 2}")
+
+    def wake(self, part: str) -> None:
+        """`weights` or `kv_cache`."""
+        self._tell_all(f"/wake_up?tags={part}")
 
     def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
-        self.generation.sync_weights()
-        prompts = [request.prompt for request in requests for _ in range(replies)]
-        _, completions, log_probs, *_ = self.generation.generate(prompts, None, replies)
-        flat = [
-            Reply(list(ids), [float("nan") if ranked[0] is None else ranked[0] for ranked in scores])
-            for ids, scores in zip(completions, log_probs or [], strict=True)
-        ]
-        return [flat[n : n + replies] for n in range(0, len(flat), replies)]
+        settings = self.settings
+        common = settings.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
+        common |= {"max_tokens": settings.max_new_tokens, "min_tokens": settings.min_new_tokens}
+        # vLLM gives only one greedy reply.
+        common |= {"model": self.model, "stop_token_ids": self.stops, "n": replies if settings.temperature else 1}
+        common |= {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
 
+        def ask(number: int) -> list[Reply]:
+            request, server = requests[number], self.replicas[number % len(self.replicas)]
+            seed = int(np.random.SeedSequence(request.seed).generate_state(1)[0])
+            answer = server.post("/v1/completions", common | {"prompt": request.prompt, "seed": seed}).json()
+            choices = sorted(answer["choices"], key=lambda choice: choice["index"])
+            made = [Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+            return made * (replies // len(made))
 
-def server_command(folder: Path, port: int, gpus: int, options: Mapping[str, object]) -> list[str]:
-    """`options` are those of `trl vllm-serve`."""
-    from trl.scripts.vllm_serve import ScriptArguments, build_command
-
-    arguments = ScriptArguments(str(folder), host="127.0.0.1", port=port, tensor_parallel_size=gpus, **options)
-    # This keeps the model's own generation settings out.
-    return list(build_command(arguments, ["--generation-config", "vllm"]))
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(ask, range(len(requests))))
 
 
 @contextmanager
-def serving(folder: Path, gpus: str, options: Mapping[str, object], patience: float = 1800) -> Iterator[str]:
-    """Run a server on the GPUs listed, for as long as the context lasts. Gives its address."""
-    port = free_port()
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(TORCHRUN)}
-    environment |= {"CUDA_VISIBLE_DEVICES": gpus, "VLLM_SERVER_DEV_MODE": "1"}
-    command = server_command(folder, port, len(gpus.split(",")), options)
-    server = subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=die_with_parent)
-    address, deadline = f"http://127.0.0.1:{port}", time.monotonic() + patience
-    try:
-        say(f"starting vLLM on GPU(s) {gpus}")
-        while not _healthy(address):
-            if server.poll() is not None:
-                raise Failure(f"the vLLM server ended with status {server.returncode} as it started. The log says why.")
-            if time.monotonic() > deadline:
-                raise Outage(f"the vLLM server did not answer within {patience:.0f} seconds.")
-            time.sleep(0.2)
-        yield address
-    finally:
-        # The server has processes of its own, which would keep their GPU memory.
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(server.pid, number)
-                server.wait(15)
-
-
-def _healthy(address: str) -> bool:
-    try:
-        return http.get(f"{address}/health", timeout=5).ok
-    except http.RequestException:
-        return False
+def serving(vllm: Vllm, engine: Engine, gpus: list[str], settings: Sampling, stops: list[int]) -> Iterator[Servers]:
+    """One server for each `engine.tensor_parallel` of the GPUs, for as long as the context lasts."""
+    if (command := vllm_command(vllm)) is None:
+        raise UserError(NO_VLLM)
+    size = engine.tensor_parallel
+    groups = [gpus[start : start + size] for start in range(0, len(gpus) - size + 1, size)] or [[]]
+    say(f"starting {len(groups)} vLLM server(s), " + (f"each on {size} GPU(s)" if gpus else "on the CPU"))
+    with ExitStack() as held:
+        servers = [Server([*command, "serve", *engine.options(), *vllm.options], group, held) for group in groups]
+        deadline = time.monotonic() + SECONDS_TO_START
+        for server in servers:
+            server.wait_until_up(deadline)
+        yield Servers(servers, settings, stops)

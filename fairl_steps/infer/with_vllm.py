@@ -1,0 +1,55 @@
+"""Serves a finished model with vLLM, for an inference job or an evaluation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fairl_steps.core.files import write_json
+from fairl_steps.core.progress import warn
+from fairl_steps.core.runtime.gpus import visible_gpus
+from fairl_steps.core.runtime.layout import Layout
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.infer.jobs import TaskSpec
+from fairl_steps.infer.task_runtime import SHORTCUTS, dtype_of
+from fairl_steps.lib.generation import vllm_adapters
+from fairl_steps.lib.generation.vllm import Engine, Servers, serving
+from fairl_steps.lib.generation.vllm_sizing import tensor_parallel_size
+from fairl_steps.lib.models.adapters import MOSTLY_KEPT, lineage, warn_of_rounding
+from fairl_steps.lib.models.classes import without_weights
+from fairl_steps.lib.models.loading import load_config, plain_folder
+from fairl_steps.lib.models.merging import write_merged
+from fairl_steps.lib.models.quantization import published_format
+
+
+@contextmanager
+def served(spec: TaskSpec, settings: Sampling, stops: list[int], longest: int) -> Iterator[Servers]:
+    """Adapters go to vLLM as they are where it can take them, which rounds nothing away. Others are merged first."""
+    assert spec.vllm
+    model, dtype, config = spec.weights, dtype_of(spec), load_config(spec.weights)
+    chain, own_code = lineage(model, spec.store), model.root.trust_remote_code
+    # Left to itself, vLLM wants memory for the model's whole context.
+    engine = Engine(chain.weights, str(dtype).removeprefix("torch."), longest + settings.max_new_tokens, own_code)
+    updates = vllm_adapters.read_chain(chain)
+    if model.merged:
+        warn_of_rounding(model, spec.store, dtype)
+        engine.folder = plain_folder(model, spec.store)
+    elif vllm_adapters.can_be_served(config, updates) and not published_format(config):
+        engine.lora_rank = vllm_adapters.rank_of(updates)
+        vllm_adapters.write_adapter(updates, spec.work / "adapter")
+    elif chain.adapters:
+        engine.folder = spec.work / "merged"
+        if (kept := write_merged(model, chain, dtype, False, engine.folder)) < MOSTLY_KEPT and dtype == torch.bfloat16:
+            warn(f"vLLM needs {model.name} merged and in bf16, which keeps {kept:.0%} of its update.")
+    gpus = visible_gpus()[: Layout.current().gpus] if torch.cuda.is_available() else []
+    if gpus:
+        size = without_weights(config, False, own_code).num_parameters() * dtype.itemsize
+        size = model.root.weight_bytes if published_format(config) and not chain.stages else size
+        room = engine.share * torch.cuda.get_device_properties(0).total_memory / 2**30
+        engine.tensor_parallel = tensor_parallel_size(config, size / 2**30, engine.max_length, len(gpus), room)
+    with serving(spec.vllm, engine, gpus, settings, stops) as servers:
+        if engine.lora_rank:
+            servers.load_adapter(spec.work / "adapter")
+        layout = {"replicas": len(servers.replicas), "tensor_parallel": engine.tensor_parallel}
+        write_json(spec.work / SHORTCUTS, {"vllm": layout | {"adapter_rank": engine.lora_rank}})
+        yield servers

@@ -1,0 +1,60 @@
+"""Adapters as the files that vLLM reads. A chain of them becomes one, whose rank is the sum of theirs."""
+
+import math
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from fairl_steps.core.files import read_json, write_json
+from fairl_steps.lib.generation.vllm import LORA_RANKS
+from fairl_steps.lib.models.adapters import Lineage
+from fairl_steps.lib.models.families import carries_state, has_experts, is_wrapper
+
+# By a linear layer's name: each adapter's `down`, [rank, inputs], and its scaled `up`, [outputs, rank].
+LowRank = dict[str, list[tuple[Tensor, Tensor]]]
+# vLLM would pass over an adapter on a layer that it does not know by the same name, so only these are sent.
+SERVED = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
+PREFIX = "base_model.model."
+
+
+def rank_of(updates: LowRank) -> int:
+    return max(sum(len(down) for down, _ in pairs) for pairs in updates.values())
+
+
+def can_be_served(config: PreTrainedConfig, updates: LowRank) -> bool:
+    is_plain = not (is_wrapper(config) or has_experts(config) or carries_state(config))
+    names = {name.rpartition(".")[2] for name in updates}
+    return is_plain and bool(names) and names <= SERVED and rank_of(updates) <= LORA_RANKS[-1]
+
+
+def read_chain(chain: Lineage) -> LowRank:
+    """Nothing, if any of the adapters holds more than low-rank updates."""
+    updates: LowRank = {}
+    for folder, _ in chain.adapters:
+        config, weights = (
+            read_json(folder / "adapter/adapter_config.json"),
+            load_file(folder / "adapter/adapter_model.safetensors"),
+        )
+        if config["rank_pattern"] or not all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in weights):
+            return {}
+        scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config["use_rslora"] else config["r"])
+        for layer in {name.rpartition(".lora_")[0] for name in weights}:
+            down, up = (weights[f"{layer}.lora_{side}.weight"].float() for side in "AB")
+            updates.setdefault(layer.removeprefix(PREFIX), []).append((down, up * scale))
+    return updates
+
+
+def write_adapter(updates: LowRank, folder: Path) -> None:
+    rank, weights = rank_of(updates), {}
+    for name, pairs in updates.items():
+        down, up = torch.cat([down for down, _ in pairs]).cpu(), torch.cat([up for _, up in pairs], 1).cpu()
+        weights[f"{PREFIX}{name}.lora_A.weight"] = torch.nn.functional.pad(down, (0, 0, 0, rank - len(down)))
+        weights[f"{PREFIX}{name}.lora_B.weight"] = torch.nn.functional.pad(up, (0, rank - len(down)))
+    targets = sorted({name.rpartition(".")[2] for name in updates})
+    write_json(
+        folder / "adapter_config.json", {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    )
+    save_file(weights, folder / "adapter_model.safetensors")

@@ -1,0 +1,176 @@
+"""Rollouts from vLLM: its servers on each node, and the files that keep their weights the policy's."""
+
+import os
+import shutil
+from collections import deque
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from peft.utils import ModulesToSaveWrapper
+
+from fairl_steps.core.errors import Failure, UserError
+from fairl_steps.core.files import read_json, write_json
+from fairl_steps.core.runtime.gpus import visible_gpus
+from fairl_steps.core.settings.rl import Rl
+from fairl_steps.lib.generation import vllm_adapters
+from fairl_steps.lib.generation.backends import Reply
+from fairl_steps.lib.generation.next_token import Request
+from fairl_steps.lib.generation.vllm import Engine, Servers, serving
+from fairl_steps.lib.generation.vllm_sizing import possible_sizes, tensor_parallel_size
+from fairl_steps.lib.models import hardware
+from fairl_steps.lib.models.loading import load_config, plain_folder
+from fairl_steps.lib.models.quantization import published_format
+from fairl_steps.lib.models.shards import write_shards
+from fairl_steps.lib.models.whole_weights import low_rank_updates, whole_weights
+from fairl_steps.train.estimates import estimate
+from fairl_steps.train.methods import Grpo
+from fairl_steps.train.setup import Setup
+
+
+def is_corrected(stage: Rl) -> bool:
+    """Whether the loss makes up for the small difference between vLLM's probabilities and the trainer's."""
+    filtered = stage.top_p < 1 or stage.top_k or stage.min_p or stage.repetition_penalty != 1
+    return isinstance(stage, Grpo) and not filtered
+
+
+class VllmRollouts:
+    """With `rollout_gpus` the first rank leads the servers there. Otherwise each node's first rank leads its own.
+
+    Every rank has to make each call.
+    """
+
+    def __init__(self, setup: Setup[Rl]) -> None:
+        self.setup, self.layout = setup, setup.layout
+        self.leaders = [0] if self.layout.rollout_gpus else list(range(0, hardware.world_size(), self.layout.processes))
+        self.dtype = hardware.DTYPES[setup.precision]
+        # Ranks that waited through NCCL would keep their GPUs busy.
+        self.waiting = dist.new_group(backend="gloo", timeout=timedelta(days=1)) if dist.is_initialized() else None
+        self.servers: Servers | None = None
+        self.engine: Engine | None = None
+        self.served_step = -1
+
+    @property
+    def leads(self) -> bool:
+        return hardware.rank() in self.leaders
+
+    def _updates(self) -> vllm_adapters.LowRank:
+        """The policy's adapters, or nothing if it has trained anything else."""
+        model = self.setup.model
+        if not self.setup.stage.lora or any(isinstance(module, ModulesToSaveWrapper) for module in model.modules()):
+            return {}
+        modules = ((name, module) for name, module in model.named_modules() if ".base_layer" not in name)
+        return {name: pairs for name, module in modules if (pairs := low_rank_updates(module))}
+
+    def _write_weights(self, folder: Path, adapted: bool) -> None:
+        parts = whole_weights(self.setup.model, self.dtype, adapted)
+        if not self.leads:
+            deque(parts, maxlen=0)
+            return
+        shutil.rmtree(folder, ignore_errors=True)
+        narrowed = (
+            {k: w.to(self.dtype) if w.is_floating_point() and w.dim() > 1 else w for k, w in part.items()}
+            for part in parts
+        )
+        write_shards(self.setup.model, narrowed, folder)
+        config = read_json(folder / "config.json")
+        write_json(
+            folder / "config.json", {key: value for key, value in config.items() if key != "quantization_config"}
+        )
+
+    def _sized(self, engine: Engine, gpus: int) -> None:
+        setup, options = self.setup, self.setup.stage.trainer
+        sizes, total = (
+            estimate(setup.spec, setup.model, 0, True),
+            torch.cuda.get_device_properties(0).total_memory / 2**30,
+        )
+        if not self.layout.rollout_gpus:
+            engine.sleeps = options.get("vllm_enable_sleep_mode", True)
+            engine.share = min(0.85, sizes.room_for_vllm(total, engine.sleeps) / total)
+        engine.share = options.get("vllm_gpu_memory_utilization", engine.share)
+        weights = sizes.parameters * self.dtype.itemsize / 2**30
+        engine.tensor_parallel = options.get("vllm_tensor_parallel_size") or tensor_parallel_size(
+            setup.model.config, weights, engine.max_length, gpus, engine.share * total
+        )
+        if engine.tensor_parallel not in possible_sizes(setup.model.config, gpus):
+            raise UserError(f"`vllm_tensor_parallel_size` can be one of {possible_sizes(setup.model.config, gpus)}.")
+
+    def _prepare(self, updates: vllm_adapters.LowRank) -> Engine:
+        """What vLLM starts from: the folder that the policy was loaded from, if its base is still just that."""
+        setup, spec, options = self.setup, self.setup.spec, self.setup.stage.trainer
+        assert spec.vllm
+        own = Path(spec.vllm.weights_dir or spec.work) / f"vllm-{spec.id}-{hardware.rank()}"
+        setup.running.callback(shutil.rmtree, own, ignore_errors=True)
+        self.weights, self.adapter = own / "weights", own / "adapter"
+        length = options.get("vllm_max_model_length") or min(
+            setup.stage.max_length, setup.data.longest + setup.stage.reply_tokens
+        )
+        engine = Engine(self.weights, str(self.dtype).removeprefix("torch."), length, spec.start.root.trust_remote_code)
+        engine.processed_log_probs = is_corrected(setup.stage)
+        engine.others = [f"--model-impl={options['vllm_model_impl']}"] if "vllm_model_impl" in options else []
+        if vllm_adapters.can_be_served(setup.model.config, updates):
+            engine.lora_rank = vllm_adapters.rank_of(updates)
+        if engine.lora_rank and not (setup.stage.quantize or published_format(load_config(spec.start))):
+            engine.folder = plain_folder(spec.start, spec.store)
+        else:
+            self._write_weights(self.weights, adapted=not engine.lora_rank)
+        return engine
+
+    def _start(self, engine: Engine) -> Servers:
+        setup = self.setup
+        assert setup.spec.vllm
+        own = os.environ["FAIRL_ROLLOUT_GPUS"].split(",") if self.layout.rollout_gpus else visible_gpus()
+        gpus = own[: self.layout.rollout_gpus or self.layout.processes] if torch.cuda.is_available() else []
+        if gpus:
+            self._sized(engine, len(gpus))
+        return setup.running.enter_context(serving(setup.spec.vllm, engine, gpus, setup.stage, setup.chat.stops))
+
+    def _serve(self, engine: Engine, is_new: bool, requests: list[Request], replies: int) -> list[list[Reply]]:
+        if self.servers is None:
+            self.servers = self._start(engine)
+        else:
+            if engine.sleeps:
+                self.servers.wake("weights")
+            if not engine.lora_rank and (is_new or engine.sleeps):
+                self.servers.load_weights(self.weights)
+            if engine.sleeps:
+                self.servers.wake("kv_cache")
+        if engine.lora_rank and is_new:
+            self.servers.load_adapter(self.adapter)
+        groups = self.servers.generate(requests, replies)
+        if engine.sleeps:
+            self.servers.sleep(keeping_weights=bool(engine.lora_rank))
+        return groups
+
+    def _gathered(self, value: object) -> list[Any]:
+        values = [value] * hardware.world_size()
+        if self.waiting:
+            dist.all_gather_object(values, value, self.waiting)
+        return values
+
+    @torch.no_grad()
+    def generate(self, requests: list[Request], replies: int, step: int) -> list[list[Reply]]:
+        """The replies to all of a rollout's requests, from the policy's weights after `step`."""
+        is_new, self.served_step = step != self.served_step, step
+        updates = self._updates() if is_new and (self.engine is None or self.engine.lora_rank) else {}
+        if self.engine is None:
+            self.engine = self._prepare(updates)
+        elif is_new and not self.engine.lora_rank:
+            self._write_weights(self.weights, adapted=True)
+        if is_new and self.engine.lora_rank and self.leads:
+            vllm_adapters.write_adapter(updates, self.adapter)
+        torch.cuda.empty_cache()
+        self._gathered(None)  # Every rank has to free its GPU before vLLM takes it.
+        outcome: Failure | list[list[Reply]] = []
+        if self.leads:
+            own = requests[self.leaders.index(hardware.rank()) :: len(self.leaders)]
+            try:
+                outcome = self._serve(self.engine, is_new, own, replies)
+            except Failure as failure:
+                outcome = failure
+        outcomes = self._gathered(outcome)
+        for failure in (one for one in outcomes if isinstance(one, Failure)):
+            raise failure
+        return [outcomes[self.leaders[n % len(self.leaders)]][n // len(self.leaders)] for n in range(len(requests))]

@@ -1,0 +1,61 @@
+"""Inference, evaluation and RL against vLLM's real server, on the CPU."""
+
+import pytest
+from project import stage
+from servers import vllm_settings
+from tiny import save_model
+
+# Sizes that vLLM's kernels take.
+WIDE = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 256, "initializer_range": 0.1}
+GREEDY = {"data": "rows", "max_new_tokens": 8}
+
+
+@pytest.fixture
+def served(project, monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")
+    return project.set(model=save_model("wide", **WIDE), vllm=vllm_settings(monkeypatch), export=[])
+
+
+def responses(project, job, model):
+    return [line["response"] for line in project.read(f"inference/{job}/{model}/responses.jsonl")]
+
+
+def test_greedy_replies_of_a_chain_of_adapters_equal_the_built_in_samplers(served):
+    hard = {"lora": {"r": 4}, "learning_rate": 0.003}
+    stages = {"sft": stage("sft", **hard), "dpo": stage("dpo", **hard, **{"from": "sft"})}
+    jobs = {"own": GREEDY | {"models": ["sft", "dpo"]}, "vllm": GREEDY | {"models": "dpo", "backend": "vllm"}}
+    ran = served.run(stages=stages, inference=jobs)
+    assert responses(served, "vllm", "dpo") == responses(served, "own", "dpo") != responses(served, "own", "sft")
+    assert served.read("inference/vllm/dpo/manifest.json")["vllm"]["adapter_rank"] == 8 and "merge_dpo" not in ran
+
+
+def test_an_evaluation_grades_vllms_replies(served):
+    served.run(inference={"own": GREEDY})
+    own = served.read("inference/own/base/responses.jsonl")
+    rows = [{"prompt": line["prompt"], "answer": line["response"] if n % 2 else "x"} for n, line in enumerate(own)]
+    data = {"rows": served.write("answered.jsonl", rows)}
+    served.run(data=data, inference={}, evaluation={"e": GREEDY | {"task": "exact_match", "backend": "vllm"}})
+    assert served.read("evaluation/e/base/summary.json")["accuracy"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [("grpo", {"lora": {"r": 4}, "temperature": 0.8}), ("grpo", {}), ("ppo", {"lora": {"r": 4}, "quantize": "nf4"})],
+    ids=["lora", "full", "qlora"],
+)
+def test_vllms_log_probabilities_follow_the_trainers_through_updates(served, method, changes):
+    settings = stage(method, backend="vllm", rollout_epochs=1, learning_rate=0.01, **changes)
+    served.run(stages={"s": settings})
+    lines = served.read("stages/s/metrics.jsonl")
+    # A server that kept its first weights would be as far from the trainer as the reference is.
+    assert max(line["vllm/log_prob_gap"] for line in lines) < 1e-3 and abs(lines[-1]["kl"]) > 0.01
+
+
+def test_two_sharded_ranks_share_one_server(served):
+    resources = {"processes": 2, "strategy": "fsdp"}
+    settings = stage("grpo", backend="vllm", rollout_epochs=1, learning_rate=0.01, lora={"r": 4}, resources=resources)
+    served.run(stages={"s": settings}, until="preflight")
+    assert served.call(served.step_command("s")).count("starting 1 vLLM server") == 1
+    served.run()
+    lines = served.read("stages/s/metrics.jsonl")
+    assert max(line["vllm/log_prob_gap"] for line in lines) < 1e-3 and lines[-1]["kl"] > 0.01

@@ -6,7 +6,7 @@ from collections import Counter
 import families
 import pytest
 from families import FAMILIES, TEMPLATES, tokenizer_for
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from project import ROOT, stage
 from test_merge import OVERFIT
@@ -197,3 +197,27 @@ def test_a_think_tag_that_the_template_opened_counts_for_the_format(project):
     task = {"task": "reward", "rewards": ["format", "tag_count", "exact_match"], "data": "rows", "models": ["s"]}
     project.run(model=model, stages={"s": stage("sft", **OVERFIT | {"max_steps": 100})}, evaluation={"e": task})
     assert project.read("evaluation/e/s/summary.json")["reward"] == 3
+
+
+PHRASES = st.lists(st.sampled_from(["hello", " cat", "é", "\n", " ", "?", "<", "1"]), min_size=1, max_size=4).map(
+    "".join
+)
+
+
+@pytest.mark.parametrize("name", [*SHIPPED, "chatml_tools"])
+def test_a_chat_tokenised_in_one_pass_is_the_same_as_turn_by_turn(name):
+    chat = chat_of(name)
+
+    @given(st.lists(st.tuples(PHRASES, PHRASES, st.booleans()), min_size=2, max_size=4), st.booleans())
+    @settings(max_examples=6)
+    def agree(exchanges, with_system):
+        messages = [{"role": "system", "content": "good"}] if with_system else []
+        for asked, answer, thinks in exchanges:
+            messages += [user(f"a{asked}"), assistant(f"{answer}b", **({"reasoning_content": "hm"} if thinks else {}))]
+        turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+        if whole := chat._in_one_pass(messages, turns, None):
+            assert [whole] == chat._turn_by_turn(messages, turns, None)
+
+    agree()
+    if name in ("llama3", "qwen2_5", "chatml_tools"):
+        assert chat._in_one_pass(CHATS["plain"]["messages"], [1, 3], None)

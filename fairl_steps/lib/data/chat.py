@@ -7,12 +7,13 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Self
 
 from fairl_steps.core.errors import UserError, brief
 from fairl_steps.core.settings.sources import Data
-from fairl_steps.lib.data.chat_template import TEMPLATE_VARIABLES, ChatTemplate
+from fairl_steps.lib.data.chat_template import ANSWER, QUESTION, TEMPLATE_VARIABLES, ChatTemplate
 from fairl_steps.lib.data.endings import endings_of
 from fairl_steps.lib.data.messages import (
     UNTRAINED,
@@ -66,6 +67,15 @@ def _untrained(message: Message, written: str) -> list[list[int]]:
     return [[min(max(place + shift, found), end) for place in span] for span in message[UNTRAINED]]
 
 
+def _is_plain_wrapper(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Whether Transformers does nothing but hand a text to the `tokenizers` library."""
+    from transformers import PreTrainedTokenizerFast
+
+    methods = ("encode", "_encode_plus")
+    same = (getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name) for name in methods)
+    return all(same) and not tokenizer.split_special_tokens
+
+
 class Chat:
     """A tokenizer with its chat template, if it has one. `published_stops` are the model's own end tokens."""
 
@@ -73,11 +83,14 @@ class Chat:
         self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer)
         self.notes: Counter[str] = Counter()
         self.adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        # The call above has turned off any padding and truncation that the tokenizer was saved with.
+        self.backend = tokenizer.backend_tokenizer if _is_plain_wrapper(tokenizer) else None
         self.endings = endings_of(self.template, published_stops)
         self.end_of_turn = self.endings.of_turn
         own = [self.end_of_turn, tokenizer.eos_token_id, *published_stops, self.endings.of_calls]
         # Every token that ends a reply.
         self.stops: list[int] = [token for token in dict.fromkeys(own) if token is not None]
+        self._encode_cue = lru_cache(16)(self.encode)
         added = tokenizer.added_tokens_decoder
         marks = [
             t.content for n, t in added.items() if (t.special and n != tokenizer.unk_token_id) or n == self.end_of_turn
@@ -105,6 +118,8 @@ class Chat:
         return self.template.render(messages, tools, ask)
 
     def encode(self, text: str) -> list[int]:
+        if self.backend:  # It skips each token's offsets, and all of Transformers' wrapping.
+            return list(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, ids: list[int]) -> str:
@@ -193,27 +208,87 @@ class Chat:
             return [Sequence.of(self.encode_plain(row["prompt"]), ids + ending)]
         messages = self.opening(row, data, reply)
         first = 0 if reply is None else len(messages) - len(as_turns(reply, "assistant"))
+        turns = [turn for turn in range(first, len(messages)) if self._is_learned(messages, turn)]
+        if not turns:
+            raise Dropped("no reply to train on")
+        chat, tools = self._for_row(row), row.get("tools")
+        if turns[1:] and (whole := chat._in_one_pass(messages[: turns[-1] + 1], turns, tools)):
+            return [whole]
+        return chat._turn_by_turn(messages, turns, tools)
+
+    def _is_learned(self, messages: list[Message], turn: int) -> bool:
+        if messages[turn]["role"] != "assistant":
+            return False
+        if messages[turn].get("weight") == 0 or turn == 0:
+            self.notes[
+                "replies that " + ("are marked not to be learned" if turn else "open a chat, not trained on")
+            ] += 1
+        elif says_nothing(messages[turn : turn + 1]):
+            self.notes["empty replies, not trained on"] += 1
+        else:
+            return True
+        return False
+
+    def _turn_by_turn(self, messages: list[Message], turns: list[int], tools: Tools) -> list[Sequence]:
         sequences: list[Sequence] = []
-        chat = self._for_row(row)
-        for turn in range(first, len(messages)):
-            if messages[turn]["role"] != "assistant":
-                continue
-            if messages[turn].get("weight") == 0 or turn == 0:
-                self.notes[
-                    "replies that " + ("are marked not to be learned" if turn else "open a chat, not trained on")
-                ] += 1
-                continue
-            if says_nothing(messages[turn : turn + 1]):
-                self.notes["empty replies, not trained on"] += 1
-                continue
-            sequence = chat._exchange(messages[: turn + 1], row.get("tools"))
+        for turn in turns:
+            sequence = self._exchange(messages[: turn + 1], tools)
             if sequences and sequence.ids[: len(sequences[-1].ids)] == sequences[-1].ids:
                 earlier = sequences.pop()
                 sequence.trained[: len(earlier.ids)] = earlier.trained
             sequences.append(sequence)
-        if not sequences:
-            raise Dropped("no reply to train on")
         return sequences
+
+    def _pieces(self, messages: list[Message], turns: list[int], tools: Tools) -> list[tuple[str, str]] | None:
+        """What the template writes up to each reply, and for it, when that is the last one of a short chat."""
+        pieces, stand_in = [], [QUESTION, ANSWER]
+        opening = self.render(stand_in)
+        for start, turn in zip([0, *(turn + 1 for turn in turns)], turns, strict=False):
+            own, before, given = messages[start : turn + 1], opening if start else "", None if start else tools
+            short = [*stand_in, *own] if start else own
+            prompt, whole = self.render(short[:-1], given, ask=True), self.render(short, given)
+            if not (prompt.startswith(before) and whole.startswith(prompt)):
+                return None
+            pieces.append((prompt[len(before) :], whole[len(prompt) :]))
+            self._check_kept([one for one in own if one["role"] != "assistant"], given, pieces[-1][0])
+            self._check_kept(own[-1:], None, whole[max(0, len(prompt) - 16) :])
+        return pieces
+
+    def _in_one_pass(self, messages: list[Message], turns: list[int], tools: Tools) -> Sequence | None:
+        """What `_turn_by_turn` gives, in time linear in the turns; or None, unless the template is of the usual kind.
+
+        That kind writes a whole chat as its exchanges one after the other, and ends each reply with one token.
+        """
+        end, endings = self.end_of_turn, self.endings
+        if not endings.in_template or endings.of_calls != end or any(UNTRAINED in message for message in messages):
+            return None
+        try:
+            pieces, text = self._pieces(messages, turns, tools), self.render(messages, tools)
+        except (Dropped, UserError):
+            return None
+        if not pieces or text != "".join(chain.from_iterable(pieces)):
+            return None
+        ids, mark = self.encode(text), self.tokenizer.convert_ids_to_tokens(end)
+        # Where each end token stands, after one that is thought to stand before the text.
+        ends = [-1]
+        for _ in range(ids.count(end)):
+            ends.append(ids.index(end, ends[-1] + 1))
+        if len(ends) - 1 != text.count(mark):
+            return None
+        trained, passed, since_end = [False] * (ends[-1] + 1), 0, ""
+        for prompt, reply in pieces:
+            passed += prompt.count(mark)
+            # No token spans an end token, so the prompt's last tokens follow from its text after the last of those.
+            cue = self._encode_cue((mark if passed else "") + (since_end + prompt).rpartition(mark)[2])[bool(passed) :]
+            start, passed = ends[passed] + 1, passed + reply.count(mark)
+            if mark not in reply or ids[start : start + len(cue)] != cue:
+                return None
+            trained[start + len(cue) : ends[passed] + 1] = [True] * (ends[passed] + 1 - start - len(cue))
+            since_end = reply.rpartition(mark)[2]
+        for turn, (_, reply) in zip(turns, pieces, strict=True):
+            if (reasoning := reasoning_of(messages[turn])) and not _holds(reply, reasoning):
+                self.notes[REASONING_LEFT_OUT] += 1
+        return Sequence(ids[: len(trained)], trained)
 
     def _exchange(self, messages: list[Message], tools: Tools) -> Sequence:
         prompt, whole = self.ask(messages[:-1], tools), self.render(messages, tools)

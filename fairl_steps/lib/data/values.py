@@ -66,6 +66,13 @@ class RowCounts:
     def rows_kept(self) -> int:
         return self.rows_read - self.dropped.total()
 
+    def add(self, report: dict[str, Any]) -> None:
+        """Counts in the `report` of later rows."""
+        self.rows_read += report["rows_read"]
+        self.dropped.update(report["dropped"])
+        self.notes.update(report["notes"])
+        self.first_dropped = report["first_dropped"] | self.first_dropped
+
     def report(self) -> dict[str, Any]:
         counts = {"dropped": dict(self.dropped), "first_dropped": self.first_dropped, "notes": dict(self.notes)}
         return {"rows_read": self.rows_read, "rows_kept": self.rows_kept, **counts}

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import generation, scaling, scoring, training
+from benchmarks import generation, large, scaling, scoring, training
 from benchmarks.compare import compare, describe
 from fairl_steps.core.files import write_json
 from fairl_steps.core.runtime.launch import WORKER_ENVIRONMENT
@@ -24,6 +24,7 @@ WORKS = {
     "unshared": training.NothingShared,
 }
 ALONE = {"memory": scaling.memory, "workflow": scaling.workflow, "prepare": scaling.preparation}
+ALONE |= {"job-memory": large.job_memory, "tokenising": large.tokenising}
 
 
 def main() -> None:
@@ -57,7 +58,7 @@ def main() -> None:
             outcome = compare(WORKS[name](model, data), arguments.rounds, not arguments.steady_only)
         write_json(output / f"{name}.json", outcome)
         print(describe(outcome), end="\n\n", flush=True)
-        disagreeing += [name] * (not outcome["agree"])
+        disagreeing += [] if outcome["agree"] else [name]
     if disagreeing:
         sys.exit(f"fairl and its peer disagree in {', '.join(disagreeing)}.")
 

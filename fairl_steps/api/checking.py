@@ -49,12 +49,12 @@ def _run_if_ready(plan: Plan, spec: Spec) -> bool:
     """Runs a small job in this process, unless it waits for other jobs' results."""
     if ready := all(map(plan.store.manifest, spec.parents)):
         with quiet():
-            run_here(spec)
+            run_here(spec.without_weights() if isinstance(spec, FetchSpec) else spec)
     return ready
 
 
 def check(plan: Plan) -> Iterator[Checked]:
-    """Downloads the models, prepares the data and runs the preflight checks."""
+    """Downloads the models' configs and tokenizers, prepares the data and runs the preflight checks."""
     for spec in [job.spec for job in plan.jobs.values()]:
         if isinstance(spec, FetchSpec | PrepareSpec) and _run_if_ready(plan, spec) and isinstance(spec, PrepareSpec):
             report = read_json(spec.store / spec.id / "report.json")
@@ -65,8 +65,10 @@ def check(plan: Plan) -> Iterator[Checked]:
         preflight.site = SITE if SITE.exists() and not visible_gpus() else None
         needs = (plan.jobs[need].spec for need in plan.jobs[preflight.id].needs)
         if all(isinstance(need, FetchSpec) or plan.store.manifest(need.id) for need in needs):
-            _run_if_ready(plan, preflight)
-            reports |= read_json(preflight.store / preflight.id / "checks.json")
+            # Under another id, so that a run still checks for the weights, and for the GPUs that it has.
+            light = preflight.model_copy(update={"weights_needed": False, "id": f"{preflight.id}-light"})
+            _run_if_ready(plan, light)
+            reports |= read_json(light.store / light.id / "checks.json")
     yield from (Checked(name, report["summary"], report["warnings"]) for name, report in reports.items())
     yield from (
         Checked(name, f"same as {first}", []) for name, first in plan.same_as.items() if name in plan.config.stages

@@ -15,7 +15,7 @@ from fairl_steps.core.settings.base import tag
 from fairl_steps.core.settings.config import Config
 from fairl_steps.core.settings.experiments import Best, Gate, Wandb
 from fairl_steps.core.settings.generation import Sampling
-from fairl_steps.core.settings.resources import DefaultResources, Resources, Site
+from fairl_steps.core.settings.resources import DefaultResources, Resources, Site, Vllm
 from fairl_steps.core.settings.rewards import REWARDS, ExternalReward, Reward
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.core.settings.services import Endpoint, Service
@@ -45,7 +45,7 @@ FINGERPRINTED: tuple[type[BaseModel], ...] = (
     # Other packages' methods, rewards and tasks extend these.
     *(Stage, Rl, Reward, Evaluation, OnRows, Generative),
 )
-SHORTHANDS = dict.fromkeys(["Model", "Data", "Mix", "Responses"], ("string",)) | {
+SHORTHANDS = dict.fromkeys(["Model", "Data", "Mix", "Responses", "Vllm"], ("string",)) | {
     "Lora": ("boolean",),
     "EarlyStopping": ("boolean",),
     "Best": ("string", "array"),
@@ -82,6 +82,7 @@ def sections() -> dict[type[BaseModel], str]:
         **{task: f"### task: {tag(task, 'task')}" for task in OWN_TASKS},
         QuestionColumns: "### columns",
         Wandb: "## wandb",
+        Vllm: "## vllm",
         Resources: "## resources",
         DefaultResources: "## resources.yaml",
         Site: "## site.yaml",

@@ -11,6 +11,11 @@ from fairl_steps.core.store.artifacts import Manifest
 
 class FetchSpec(Spec):
     model: Pretrained
+    weights: bool = True
+
+    def without_weights(self) -> "FetchSpec":
+        """The download of the config and the tokenizer alone."""
+        return self.model_copy(update={"weights": False, "id": f"{self.id}-config"})
 
 
 @STEPS.register

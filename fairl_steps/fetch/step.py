@@ -19,14 +19,14 @@ from fairl_steps.fetch.jobs import FetchSpec
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
-def _is_cached(model: Pretrained) -> bool:
+def _is_cached(model: Pretrained, with_weights: bool) -> bool:
     def cached(name: str) -> Path | None:
         found = try_to_load_from_cache(model.path, name, revision=model.revision)
         return Path(found) if isinstance(found, str) else None
 
     index = cached("model.safetensors.index.json")
     weights = read_json(index)["weight_map"].values() if index else ["model.safetensors"]
-    return all(map(cached, {"config.json", *weights}))
+    return all(map(cached, {"config.json", *(weights if with_weights else [])}))
 
 
 def run(spec: FetchSpec) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def run(spec: FetchSpec) -> dict[str, Any]:
         weights = (
             "model*.safetensors" if any(fnmatch(name, "model*.safetensors") for name in names) else "pytorch_model*.bin"
         )
-        patterns = [*SMALL_FILES, weights, *(["*.py"] if model.trust_remote_code else [])]
+        patterns = [*SMALL_FILES, *([weights] if spec.weights else []), *(["*.py"] if model.trust_remote_code else [])]
         wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
         if not all((model.folder / name).exists() for name in wanted):
             say(f"downloading {model.path}")
@@ -51,7 +51,7 @@ def run(spec: FetchSpec) -> dict[str, Any]:
         ):
             fix = "Free some space there, or set HF_HOME to a folder on a larger shared disk."
             raise UserError(f"{spec.where}: the disk of {HF_HUB_CACHE} is too full for {model.path}. {fix}") from None
-        if not _is_cached(model):
+        if not _is_cached(model, spec.weights):
             raise Outage(f"{spec.where}: {model.path} could not be downloaded ({type(error).__name__}).") from error
         say(f"the Hub did not answer; using the cached copy of {model.path}")
     return {"files": sorted(path.name for path in model.folder.iterdir() if path.is_file())}

@@ -21,6 +21,8 @@ class PreflightSpec(Spec):
     scorings: list[ScoreSpec] = []
     # The datasets that do not exist yet, since other jobs' responses will make them.
     later: list[str] = []
+    # False for `fairl check`, which downloads none.
+    weights_needed: bool = True
 
 
 def _check_of(plan: Plan, name: str, specs: list[Spec], later: list[str], forced: bool) -> PreflightSpec:

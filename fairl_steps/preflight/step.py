@@ -29,8 +29,8 @@ from fairl_steps.lib.data.stored import ORIGIN, own_columns, task_rows
 from fairl_steps.lib.data.values import describe
 from fairl_steps.lib.models.classes import has_score_head
 from fairl_steps.lib.models.loading import context_length, load_chat, load_config
-from fairl_steps.preflight import stages
-from fairl_steps.preflight.gpu_memory import Gpu, check_gpu_memory, gpu_to_run_on
+from fairl_steps.preflight import sizing, stages
+from fairl_steps.preflight.gpu_memory import check_gpu_memory, check_task_memory, gpu_to_run_on
 from fairl_steps.preflight.jobs import PreflightSpec
 from fairl_steps.preflight.rewards import check_answers, check_rewards, check_rl
 from fairl_steps.preflight.trainer_arguments import check_trainer_arguments
@@ -49,26 +49,31 @@ def _check_wandb_key() -> None:
         raise UserError("`wandb` needs a key. Run `wandb login`, or export WANDB_API_KEY, or WANDB_MODE=offline.")
 
 
-def _check_model(model: ModelRef, attention: str | None) -> None:
-    folder = model.root.folder
-    if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
-        raise UserError(f"{model.root.path} holds no weights: there is no safetensors file in {folder}.")
+def _check_model(model: ModelRef, attention: str | None, weights_needed: bool) -> list[str]:
+    empty = (
+        not model.root.weight_bytes
+        and f"{model.root.path} holds no weights: {model.root.folder} has no safetensors file."
+    )
+    if empty and weights_needed:
+        raise UserError(empty)
     if attention not in (None, "sdpa", "eager") and "flash" not in str(attention):
         raise UserError(f"`attention` is '{attention}'. Choose sdpa, eager or a flash attention implementation.")
     if attention == "flash_attention_2" and not find_spec("flash_attn"):
         raise UserError("`attention: flash_attention_2` needs the package flash-attn. Install it, or use sdpa.")
+    return [f"{empty} A run will need them."] if empty and not model.root.revision else []
 
 
-def check_stage(spec: TrainSpec, has_rows: bool, gpu: Gpu | None = None) -> dict[str, Any]:
+def check_stage(spec: TrainSpec, has_rows: bool, preflight: PreflightSpec) -> dict[str, Any]:
     stage, mistakes, findings, data = spec.settings, Mistakes(), [], None
     with mistakes.noted():
-        _check_model(spec.start, stage.attention)
+        findings += _check_model(spec.start, stage.attention, preflight.weights_needed)
     with mistakes.noted():
         if spec.wandb:
             _check_wandb_key()
     with mistakes.noted():
         chat = load_chat(spec.trained)
-        data = load_stage_data(spec, chat, pkgutil.resolve_name(stage.implementation)) if has_rows else None
+        method = pkgutil.resolve_name(stage.implementation)
+        data = load_stage_data(spec, chat, method, preflight.progress_file) if has_rows else None
     steps = stage.total_steps(len(data.train)) if data else stage.max_steps or 1000
     with mistakes.noted():
         check_trainer_arguments(spec, steps)
@@ -86,8 +91,10 @@ def check_stage(spec: TrainSpec, has_rows: bool, gpu: Gpu | None = None) -> dict
                 stages.check_lengths(spec, data, model)
         findings += stages.check_weights_format(spec, model)
         stages.add_adapter(spec, model)
-        sizes = estimate(spec, model, data.longest if data else 0, stage.gradient_checkpointing is not False)
-        findings += check_gpu_memory(spec, sizes, gpu)
+        longest, recompute = data.longest if data else 0, stage.gradient_checkpointing is not False
+        sized = partial(estimate, spec, model, longest, recompute, helper_parameters=sizing.helper_parameters(spec))
+        sizes, gpu = sized(spec.resources), gpu_to_run_on(preflight.site)
+        findings += check_gpu_memory(spec, model, sized, gpu)
     mistakes.raise_all()
     if not data:
         return ROWS_TO_COME | {"warnings": findings}
@@ -105,7 +112,10 @@ def check_stage(spec: TrainSpec, has_rows: bool, gpu: Gpu | None = None) -> dict
         f"  roughly {sizes.gpu_memory_gib:.1f} GiB per GPU, {sizes.scratch_gib:.1f} GiB of checkpoints, "
         f"{sizes.store_gib:.1f} GiB kept"
     )
-    return {"summary": "\n".join(lines), "warnings": findings, "rows": data.report, "steps": steps, **asdict(sizes)}
+    work = sizing.size_stage(spec, model, data, steps, sizes, gpu)
+    lines.append(f"  {work.describe(gpu)}")
+    facts = {"rows": data.report, "steps": steps, **asdict(sizes), **asdict(work)}
+    return {"summary": "\n".join(lines), "warnings": findings, **facts}
 
 
 def _check_rewards_on(spec: TaskSpec | ScoreSpec, task: Generative, rewards: list[Reward]) -> list[str]:
@@ -113,7 +123,7 @@ def _check_rewards_on(spec: TaskSpec | ScoreSpec, task: Generative, rewards: lis
     return check_answers(task, "this evaluation", rows) + check_rewards(spec, rewards, lambda: rows)
 
 
-def check_scoring(spec: ScoreSpec, has_rows: bool) -> dict[str, Any]:
+def check_scoring(spec: ScoreSpec, has_rows: bool, preflight: PreflightSpec) -> dict[str, Any]:
     if not has_rows:
         return ROWS_TO_COME
     return {
@@ -122,43 +132,50 @@ def check_scoring(spec: ScoreSpec, has_rows: bool) -> dict[str, Any]:
     }
 
 
-def _describe_prompts(spec: TaskSpec, model: ModelRef) -> str:
+def _describe_prompts(spec: TaskSpec, model: ModelRef) -> tuple[str, int, int]:
+    """With how many there are, and the tokens of a long one."""
     settings, chat = spec.settings, load_chat(model)
     if isinstance(settings, MultipleChoice):
         questions, examples = load_questions(spec.store / spec.data.id, settings)
         encode_question(questions[0], examples[questions[0]["subject"]], settings, chat)
         if settings.only_generates and settings.max_new_tokens >= (context_length(load_config(model)) or 10**9):
             raise UserError("`max_new_tokens` leaves the model no room for a question. Lower it.")
-        return f"{len(questions):,} questions in {len(examples)} subject(s)"
+        return f"{len(questions):,} questions in {len(examples)} subject(s)", len(questions), 200 * (1 + settings.shots)
     if isinstance(settings, Loss):
         _, groups, report = held_out_sequences(spec, settings, chat)
         longest, context = max(len(s.ids) for group in groups for s in group), context_length(load_config(model))
         if context and longest > context:
             raise UserError(f"rows reach {longest} tokens, but the model reads {context}. Set `max_length: {context}`.")
-        return describe(report)
+        return describe(report), len(groups), longest
     if isinstance(settings, Generative):
         rows, requests = prompted_rows(spec, settings, chat)
         notes = "".join(f"\n  note: {note} ({count:,})" for note, count in chat.notes.items())
-        return f"{len(rows):,} prompts, the longest of {max(len(one.prompt) for one in requests)} tokens{notes}"
-    return "the model can be loaded"
+        longest = max(len(one.prompt) for one in requests)
+        return f"{len(rows):,} prompts, the longest of {longest} tokens{notes}", len(rows), longest
+    return "the model can be loaded", 0, 0
 
 
-def check_task(spec: TaskSpec, has_rows: bool) -> dict[str, Any]:
-    settings, model = spec.settings, spec.model
+def check_task(spec: TaskSpec, has_rows: bool, preflight: PreflightSpec) -> dict[str, Any]:
+    settings, model, findings = spec.settings, spec.model, []
     if isinstance(model, EndpointRef):
         expand(model.settings.model_dump(include={"url", "headers", "api_key", "extra_body"}))
     else:
-        _check_model(model, settings.attention)
+        findings += _check_model(model, settings.attention, preflight.weights_needed)
         if has_score_head(load_config(model)):
             raise UserError(f"{model.name} is a reward model, and cannot answer prompts.")
     if not has_rows:
         return ROWS_TO_COME
-    summary = (
-        "an endpoint, which is not called yet" if isinstance(model, EndpointRef) else _describe_prompts(spec, model)
-    )
-    findings = []
+    summary = "an endpoint, which is not called yet"
+    if isinstance(model, ModelRef):
+        summary, rows, longest = _describe_prompts(spec, model)
+        if not spec.responses:
+            empty, gpu = sizing.architecture(model), gpu_to_run_on(preflight.site)
+            length = longest + (settings.max_new_tokens if isinstance(settings, Generative) else 0)
+            findings += check_task_memory(spec, empty, sizing.weights_gib(empty), length, gpu)
+            for alike in (task for task in preflight.tasks if _kind_of(task) == _kind_of(spec)):
+                sizing.size_task(alike, empty, rows, longest, gpu)
     if isinstance(settings, Generative):
-        findings = _check_rewards_on(spec, settings, settings.all_rewards())
+        findings += _check_rewards_on(spec, settings, settings.all_rewards())
     return {"summary": summary, "warnings": findings}
 
 
@@ -170,8 +187,7 @@ def _kind_of(job: Spec) -> Hashable:
 
 
 def run(spec: PreflightSpec) -> dict[str, Any]:
-    on_gpu = partial(check_stage, gpu=gpu_to_run_on(spec.site))
-    checks: list[tuple[Any, Callable[[Any, bool], dict[str, Any]]]] = [(stage, on_gpu) for stage in spec.stages]
+    checks: list[tuple[Any, Callable[..., dict[str, Any]]]] = [(stage, check_stage) for stage in spec.stages]
     checks += [(task, check_task) for task in spec.tasks] + [(job, check_scoring) for job in spec.scorings]
     reports, mistakes, seen = {}, [], set()
     for job, check in checks:
@@ -180,7 +196,7 @@ def run(spec: PreflightSpec) -> dict[str, Any]:
             continue
         seen.add(_kind_of(job))
         try:
-            reports[job.name] = report = check(job, not set(spec.later).intersection(job.parents))
+            reports[job.name] = report = check(job, not set(spec.later).intersection(job.parents), spec)
         except UserError as error:
             mistakes += [f"{job.where}: {mistake}" for mistake in error.mistakes]
             continue

@@ -1,16 +1,27 @@
-"""Rough sizes of a stage's GPU memory and disk use, from its architecture."""
+"""Rough sizes of a stage, from its architecture and its rows: memory, disk and GPU-hours."""
 
 from dataclasses import dataclass
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from fairl_steps.core.settings.resources import Resources
 from fairl_steps.core.settings.rl import Rl
-from fairl_steps.lib.models.quantization import published_format
+from fairl_steps.lib.generation.vllm_sizing import cache_bytes_per_token
+from fairl_steps.lib.models.by_layer import layers_of
+from fairl_steps.lib.models.lora_targets import expert_weights
+from fairl_steps.lib.models.quantization import is_packed, published_format
 from fairl_steps.train.jobs import TrainSpec
 
-# The CUDA context, the output head's chunks and the allocator's slack.
-OVERHEAD = 2 * 2**30
+GIB = 2**30
+# In GiB: the CUDA context, the output head's chunks and the allocator's slack.
+OVERHEAD = 2
+# The share of a GPU's peak that training reaches, at worst and at best.
+UTILISATION = (0.15, 0.45)
+# The share of a GPU's memory bandwidth that decoding reaches, likewise.
+BANDWIDTH_SHARE = (0.25, 0.7)
+# Replies that vLLM has under way on one GPU.
+VLLM_CONCURRENCY = 128
 
 
 @dataclass(frozen=True)
@@ -20,42 +31,111 @@ class Estimate:
     fixed_gib: float
     scratch_gib: float
     store_gib: float
+    # Of each node's own memory.
+    host_gib: float
+    parameters: int
+
+    def room_for_vllm(self, gpu_gib: float, sleeps: bool = True) -> float:
+        """What the trainer leaves of a GPU that it shares."""
+        return gpu_gib - (self.fixed_gib + 2 * OVERHEAD if sleeps else self.gpu_memory_gib + OVERHEAD)
 
 
-def estimate(spec: TrainSpec, model: PreTrainedModel, longest: int, recompute: bool) -> Estimate:
-    """For bf16 training on the GPUs that the stage asks for. Reward models and vLLM come on top."""
-    stage, resources, config = spec.settings, spec.resources, model.config.get_text_config()
-    total = sum(weight.numel() for weight in model.parameters())
-    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    ranks = max(1, (resources.gpus or 1) * resources.nodes - resources.rollout_gpus)
+def parameters_in(module: nn.Module, only_trained: bool = False) -> int:
+    """However they are sharded or packed."""
+    packed = {
+        part.weight: part.in_features * part.out_features
+        for part in module.modules()
+        if hasattr(part, "in_features") and is_packed(part)
+    }
+    weights = (weight for weight in module.parameters() if weight.requires_grad or not only_trained)
+    return sum(packed.get(weight) or vars(weight).get("ds_numel", weight.numel()) for weight in weights)
+
+
+def estimate(
+    spec: TrainSpec,
+    model: PreTrainedModel,
+    longest: int,
+    recompute: bool,
+    resources: Resources | None = None,
+    helper_parameters: int = 0,
+) -> Estimate:
+    """For bf16 training on the stage's `resources`, or on others. Reward models have `helper_parameters` in all."""
+    stage, resources, config = spec.settings, resources or spec.resources, model.config.get_text_config()
+    total, trained = parameters_in(model), parameters_in(model, only_trained=True)
+    per_node = resources.processes or resources.gpus or 1
+    ranks = max(1, per_node * resources.nodes - resources.rollout_gpus)
     level = 3 if resources.strategy == "fsdp" or resources.tensor_parallel > 1 else resources.zero_stage
 
     def on_gpu(size: float, sharded_from: int, part: str = "") -> float:
         return 0 if part in resources.offload else size / (ranks if level >= sharded_from else 1)
 
     width = 2 if resources.zero_stage else 4
-    # bitsandbytes quantises linear layers only, and so neither experts nor embeddings.
-    linear = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Linear) and not m.weight.requires_grad)
-    packed = {"nf4": 0.6, "fp4": 0.6, "int8": 1.1}.get(stage.quantize or published_format(model.config) or "", 2)
+    # bitsandbytes quantises the layers' linear weights only, and so neither experts nor embeddings.
+    layers = list(layers_of(model).values())
+    parts = (part for layer in layers for part in layer.modules() if isinstance(part, nn.Linear))
+    linear = sum(part.in_features * part.out_features for part in parts if not part.weight.requires_grad)
+    packed = {"nf4": 0.53, "fp4": 0.53, "int8": 1.05}.get(stage.quantize or published_format(model.config) or "", 2)
     frozen = linear * packed + (total - trained - linear) * 2
-    weights = on_gpu(frozen + trained * width, 3, "parameters")
-    learning = on_gpu(trained * width, 2) + on_gpu(trained * (12 if resources.zero_stage else 8), 1, "optimizer")
-    tokens, hidden, layers = (
-        max(stage.micro_batch_tokens or 8192, longest),
-        config.hidden_size,
-        config.num_hidden_layers,
-    )
-    per_layer = 2 * (10 * hidden + 4 * (getattr(config, "intermediate_size", None) or 4 * hidden))
-    activations = tokens * (layers * 2 * hidden + 2 * per_layer if recompute else layers * per_layer)
+    weights, state = frozen + trained * width, trained * (12 if resources.zero_stage else 8)
     copies = 2 if stage.critic_source not in (None, "none") else 1
-    fixed = copies * (weights + learning)
-    memory = fixed + copies * activations / resources.context_parallel + OVERHEAD
-    if stage.has_reference_model:
-        memory += weights
-    if isinstance(stage, Rl):
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    fixed = copies * (on_gpu(weights, 3, "parameters") + on_gpu(trained * width, 2) + on_gpu(state, 1, "optimizer"))
+    if "frozen" not in resources.offload:
+        fixed += 2 * helper_parameters + (on_gpu(weights, 3, "parameters") if stage.has_reference_model else 0)
+
+    # In passing: the bf16 copies of float32 weights, DDP's buckets, or the layers that are gathered at one time.
+    in_layers = [parameters_in(layer) for layer in layers] or [0]
+    passing = 2 * trained if width == 4 else 0
+    passing += 4 * trained if level == 0 and ranks > 1 else 0
+    if level == 3:
+        passing = (2 * max(in_layers) + total - sum(in_layers)) * (2 if stage.lora else 6)
+    tokens, hidden = max(stage.micro_batch_tokens or 8192, longest), config.hidden_size
+    per_layer = 2 * (10 * hidden + 4 * (getattr(config, "intermediate_size", None) or 4 * hidden))
+    depth = config.num_hidden_layers
+    activations = tokens * (depth * 2 * hidden + 2 * per_layer if recompute else depth * per_layer)
+    passing = copies * (passing + activations / resources.context_parallel)
+    if isinstance(stage, Rl) and not stage.uses_vllm:
         cached = stage.concurrency * (stage.max_new_tokens + longest / stage.group_size)
-        memory += cached * layers * 4 * heads * hidden / config.num_attention_heads + (2 * total if level == 3 else 0)
+        passing = max(passing, cached * cache_bytes_per_token(model.config))
+        fixed += frozen + 2 * trained if level == 3 else 0  # The sampler needs the whole policy.
+
+    # Without sharding, each rank reads the whole model before moving it. ZeRO-3's first rank reads it for all.
+    loading = {"fsdp": per_node * (total - sum(in_layers)) * 8, "zero3": 2 * total}.get(
+        resources.strategy, per_node * weights
+    )
+    offloaded = trained * 18 * ("optimizer" in resources.offload) + weights * ("parameters" in resources.offload)
+    host = copies * (loading + offloaded / resources.nodes) + per_node * (4 * GIB + 2 * helper_parameters)
+    if stage.uses_vllm:
+        host += (
+            2 * total * (per_node if 2 * total < 60 * GIB else 2)
+        )  # Its servers keep their weights there as they sleep.
     checkpoints = (stage.keep_checkpoints + 1) * copies * trained * (14 if resources.zero_stage else 12)
-    kept = trained * width + (2 * total if stage.lora else 0)
-    return Estimate(*(size / 2**30 for size in (memory, fixed, checkpoints, kept)))
+    kept = trained * width + (4 * total if stage.lora else 0)
+    sizes = ((fixed + passing) / GIB + OVERHEAD, fixed / GIB, checkpoints / GIB, kept / GIB, host / GIB)
+    return Estimate(*sizes, parameters=total)
+
+
+def active_parameters(model: PreTrainedModel) -> float:
+    """Those that each token goes through."""
+    config = model.config.get_text_config()
+    experts = list(expert_weights(model).values())
+    used = (getattr(config, "num_experts_per_tok", None) or 1) / len(experts[0]) if experts else 1
+    return parameters_in(model) - (1 - used) * sum(weight.numel() for weight in experts)
+
+
+def decoding_seconds(model: PreTrainedModel, tokens: float, at_once: int, bandwidth: float) -> list[float]:
+    """At best and at worst. Each step reads all weights, for one token of each reply that is under way."""
+    return [tokens / at_once * 2 * parameters_in(model) / (bandwidth * share) for share in reversed(BANDWIDTH_SHARE)]
+
+
+def gpu_hours(
+    spec: TrainSpec, model: PreTrainedModel, tokens: float, sampled: float, flops: float, bandwidth: float
+) -> list[float]:
+    """At best and at worst, for training on `tokens` and sampling `sampled` of them, on GPUs of these peak rates."""
+    stage = spec.settings
+    # A forward pass takes 2 operations for each weight and token, and so do the gradients of inputs and of weights.
+    passes = 2 + (not stage.lora) + (stage.gradient_checkpointing is not False)
+    passes = passes * (2 if stage.critic_source not in (None, "none") else 1) + stage.uses_reference
+    training = [2 * passes * active_parameters(model) * tokens / (flops * share) for share in reversed(UTILISATION)]
+    at_once = stage.concurrency if isinstance(stage, Rl) and not stage.uses_vllm else VLLM_CONCURRENCY
+    sampling = decoding_seconds(model, sampled, at_once, bandwidth)
+    return [(one + other) / 3600 for one, other in zip(training, sampling, strict=True)]

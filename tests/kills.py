@@ -21,6 +21,7 @@ from pathlib import Path
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 import deepspeed  # noqa: F401
+from chat_api import Api
 from project import METHODS, Project, sample_rows, stage
 from tiny import save_model
 
@@ -30,6 +31,7 @@ import fairl_steps.merge.step
 import fairl_steps.preflight.step
 import fairl_steps.train.dpo
 import fairl_steps.train.grpo
+import fairl_steps.train.kto
 import fairl_steps.train.ppo
 import fairl_steps.train.reward
 import fairl_steps.train.sft
@@ -38,20 +40,34 @@ from fairl_steps.core.files import hash_file, read_json
 from fairl_steps.core.plan.pending import schedule
 from fairl_steps.core.progress import quiet
 from fairl_steps.core.runtime.supervisor import run_here
+from fairl_steps.core.settings.training import METHODS as KNOWN_METHODS
+from fairl_steps.core.step import STEPS
 
 
-def configure(project):
+def configure(project, url):
     common = {"max_steps": 6, "save_steps": 1, "eval_steps": 3, "from": "sft"}
     stages = {name: stage(name, **common, lora=bool(n % 2 == 0) and {"r": 4}) for n, name in enumerate(METHODS)}
+    stages["kto"] = stage("kto", **common, micro_batch_size=2)
+    stages["swept"] = stage("sft", **common | {"max_steps": 3}, sweep={"seed": [1, 2]})
+    stages["taught"] = stage("dpo", **common | {"from": "top", "data": "pairs", "max_steps": 2})
     stages["sft"] |= {"from": "base", "lora": {"r": 4, "dropout": 0.1}, "early_stopping": True}
     stages["ppo"] |= {"rewards": [{"model": "reward"}], "critic": "reward"}
+    ranked = {"of": "answers", "rewards": [{"function": "rewards.py:varied"}], "keep": "pairs", "cut_off": "keep"}
+    rows = {"path": project.write("rows.jsonl", sample_rows(15)), "validation": 3}
+    sampled = {"data": "rows", "temperature": 1, "max_new_tokens": 4}
     project.set(
-        data={"rows": {"path": project.write("rows.jsonl", sample_rows(15)), "validation": 3}},
+        models={"hosted": {"url": url, "model": "m", "version": 1}},
+        data={"rows": rows, "pairs": {"responses": ranked}},
         stages=stages,
+        best={"top": "swept"},
         inference={
-            "answers": {"data": "rows", "models": "grpo", "temperature": 1, "samples": 130, "max_new_tokens": 4}
+            "answers": sampled | {"models": "grpo", "samples": 130},
+            "asked": sampled | {"models": "hosted", "samples": 20},
         },
-        evaluation={"mmlu": {"task": "mmlu", "path": project.write_mmlu(questions=70), "models": "dpo", "shots": 1}},
+        evaluation={
+            "mmlu": {"task": "mmlu", "path": project.write_mmlu(questions=70), "models": "dpo", "shots": 1},
+            "loss": {"task": "loss", "data": "rows", "models": "taught", "gate": {"threshold": 99}},
+        },
     )
 
 
@@ -71,9 +87,19 @@ def finish(process):
 
 
 def jobs(project):
-    plan = project.plan()
-    schedule(plan, set())
-    return [job.spec for job in plan.jobs.values()]
+    """Each job in turn. What follows a `best` is planned again once that has been chosen."""
+    seen = set()
+    while True:
+        plan = project.plan()
+        with quiet():
+            schedule(plan, set())
+        left = [job.spec for job in plan.jobs.values() if job.spec.id not in seen and not job.provisional]
+        if any(job.provisional for job in plan.jobs.values()):
+            left = [spec for spec in left if spec.step not in ("report", "gate")]
+        elif not left:
+            return
+        seen |= {spec.id for spec in left}
+        yield from left
 
 
 def take_results():
@@ -98,11 +124,16 @@ def campaign(folder, kills, snakemake_kills, seed):
     rng, hit, seconds = random.Random(seed), Counter(), {}
     finish(forked(save_model, "model"))
     project = Project(folder, "model")
-    configure(project)
+    api = Api()
+    get_context("fork").Process(target=api.serve_forever, daemon=True).start()
+    configure(project, api.url)
     for spec in jobs(project):
         started = time.monotonic()
         finish(forked(run_here, spec))
         seconds[spec.name] = time.monotonic() - started
+    steps = {spec.step for spec in jobs(project)}
+    assert steps == set(STEPS) - {"fetch", "doctor"}, "a step is not covered"
+    assert set(KNOWN_METHODS) <= {one["method"] for one in project.config["stages"].values()}, "a method is not covered"
     expected = take_results()
     while hit.total() < kills:
         for spec in jobs(project):

@@ -54,12 +54,13 @@ def on_cluster(test):
             "pytest",
             "-q",
             "--tb=short",
+            "-m=services",
             f"{__file__}::{test.__name__}",
             f"--basetemp={project.folder.parent}/inner",
         ]
         project.call([str(ROOT / "tests" / "cluster" / "with-slurm"), *inner], INSIDE_CLUSTER="1")
 
-    return outside_or_inside
+    return pytest.mark.services(outside_or_inside)
 
 
 def slurm(*words):

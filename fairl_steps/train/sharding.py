@@ -26,7 +26,8 @@ def _mesh() -> DeviceMesh:
 
 def shard(module: nn.Module, precision: str, offload: bool) -> None:
     """Shards those of a module's weights that are still whole: a layer's as it is loaded, and at last the rest."""
-    for packed in (part for part in module.modules() if hasattr(part, "quant_state")):
+    packed_layers = [part for part in module.modules() if hasattr(part, "quant_state")]
+    for packed in packed_layers:
         packed.quant_state = packed.quant_state or packed.weight.quant_state  # FSDP keeps only the weight's numbers.
         packed.weight.requires_grad_(False)
     fully_shard(
@@ -37,6 +38,9 @@ def shard(module: nn.Module, precision: str, offload: bool) -> None:
         mp_policy=MixedPrecisionPolicy(None if precision == "fp32" else hardware.DTYPES[precision], torch.float32),
         offload_policy=CPUOffloadPolicy(pin_memory=torch.cuda.is_available()) if offload else OffloadPolicy(),
     )
+    for packed in packed_layers:  # PEFT reads these.
+        packed.weight.compress_statistics = packed.quant_state.nested
+        packed.weight.quant_type = packed.quant_state.quant_type
 
 
 @torch.no_grad()

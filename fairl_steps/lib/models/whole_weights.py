@@ -52,7 +52,8 @@ def _own_weights(module: nn.Module, dtype: torch.dtype, adapted: bool) -> dict[s
     """Those that a module holds itself. One that is neither quantised nor adapted keeps its dtype."""
     base = module.get_base_layer() if isinstance(module, LoraLayer) else module
     kept = {name: buffer for name, buffer in base._buffers.items() if name not in base._non_persistent_buffers_set}
-    weights = {name: whole(weight) for name, weight in (base._parameters | kept).items() if weight is not None}
+    own = [*base._parameters.items(), *kept.items()]  # ZeRO-3's kind of mapping loses its items under `|`.
+    weights = {name: whole(weight) for name, weight in own if weight is not None}
     if quantization.is_packed(base):
         weights["weight"] = quantization.unpacked(base, weights["weight"], dtype)
     if not adapted:

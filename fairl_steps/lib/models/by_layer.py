@@ -87,6 +87,8 @@ class Deferred:
                 return loader
 
             self.loaders = {layer: lacking(layer) for layer in layers}
+            for weight in (weight for layer in layers.values() for weight in layer.parameters()):
+                weight._is_hf_initialized = True  # type: ignore[attr-defined]  # Packed ones could not be.
             return load(None)
 
         with patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(all_but_the_layers)):

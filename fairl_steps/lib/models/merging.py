@@ -84,7 +84,7 @@ def write_merged(model: ModelRef, chain: Lineage, dtype: torch.dtype, scorer: bo
     prepare_to_save(target, load_chat(model))
 
     def parts() -> Iterator[dict[str, Tensor]]:
-        target._weight_conversions = source._weight_conversions
+        target._weight_conversions = vars(source).get("_weight_conversions")  # Unpacked weights have none.
         yield without_tied_copies(target, weights_under(target, "", dtype, set(layers_of(target).values())))
         for prefix, layer in each_layer(source, deferred):
             weights = weights_under(layer, f"{prefix}.", dtype, set())

@@ -109,8 +109,8 @@ def test_rollout_gpus_are_set_aside_on_the_first_node(project, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ | {"FAIRL_LAYOUT": fit(spec).model_dump_json()})
     started = []
 
-    def record(words, **_):
-        started.append((*(w for w in words if "nproc" in w), *map(os.environ.get, names)))
+    def record(words, env, **_):
+        started.append((*(w for w in words if "nproc" in w), *map(env.get, names)))
         raise SystemExit
 
     names = ("CUDA_VISIBLE_DEVICES", "FAIRL_ROLLOUT_GPUS")

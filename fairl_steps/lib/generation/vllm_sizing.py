@@ -10,19 +10,30 @@ WORKING_MEMORY = 3
 LEAST_SEQUENCES = 8
 
 
-def cache_bytes_per_token(config: PreTrainedConfig) -> float:
+def _layers(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """Each layer's settings. In Gemma 4 they differ."""
     text = config.get_text_config()
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    size = getattr(text, "head_dim", None) or text.hidden_size / text.num_attention_heads
-    return float(text.num_hidden_layers * 2 * heads * size * 2)
+    return list(text.per_layer_config) if text.is_heterogeneous else [text] * text.num_hidden_layers
+
+
+def _key_heads(layer: PreTrainedConfig) -> int:
+    return int(getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads)
+
+
+def cache_bytes_per_token(config: PreTrainedConfig) -> float:
+    sizes = (
+        _key_heads(layer) * (getattr(layer, "head_dim", None) or layer.hidden_size / layer.num_attention_heads)
+        for layer in _layers(config)
+    )
+    return float(2 * 2 * sum(sizes))  # Keys and values, of two bytes each.
 
 
 def possible_sizes(config: PreTrainedConfig, gpus: int) -> list[int]:
     """vLLM divides the attention heads among a server's GPUs, and divides or repeats those of the keys."""
-    text = config.get_text_config()
-    heads = text.num_attention_heads
-    keys = getattr(text, "num_key_value_heads", None) or heads
-    return [n for n in range(1, gpus + 1) if heads % n == 0 and (keys % n == 0 or n % keys == 0)]
+    shapes = {(layer.num_attention_heads, _key_heads(layer)) for layer in _layers(config)}
+    return [
+        n for n in range(1, gpus + 1) if all(heads % n == 0 and 0 in (keys % n, n % keys) for heads, keys in shapes)
+    ]
 
 
 def tensor_parallel_size(config: PreTrainedConfig, weights_gib: float, length: int, gpus: int, room_gib: float) -> int:

@@ -49,7 +49,7 @@ def configure(project, url):
     stages = {name: stage(name, **common, lora=bool(n % 2 == 0) and {"r": 4}) for n, name in enumerate(METHODS)}
     stages["kto"] = stage("kto", **common, micro_batch_size=2)
     stages["swept"] = stage("sft", **common | {"max_steps": 3}, sweep={"seed": [1, 2]})
-    stages["taught"] = stage("dpo", **common | {"from": "top", "data": "pairs", "max_steps": 2})
+    stages["taught"] = stage("dpo", **common | {"from": "top", "data": "pairs", "max_steps": 2, "eval_steps": None})
     stages["sft"] |= {"from": "base", "lora": {"r": 4, "dropout": 0.1}, "early_stopping": True}
     stages["ppo"] |= {"rewards": [{"model": "reward"}], "critic": "reward"}
     ranked = {"of": "answers", "rewards": [{"function": "rewards.py:varied"}], "keep": "pairs", "cut_off": "keep"}

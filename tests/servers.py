@@ -21,7 +21,7 @@ def installed(path):
 def vllm_settings(monkeypatch):
     """A config's `vllm`, with the environment that its CPU build needs."""
     own = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1"}
-    for name, value in (own | {"GLOO_SOCKET_IFNAME": "lo"}).items():
+    for name, value in (own | {"GLOO_SOCKET_IFNAME": "lo", "TORCHDYNAMO_DISABLE": "1"}).items():
         monkeypatch.setenv(name, value)
     return {"command": f"{installed('vllm/bin/python')} -m vllm.entrypoints.cli.main", "options": "--enforce-eager"}
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -139,7 +140,7 @@ def test_the_whole_pipeline_survives_a_cancel_a_requeue_and_a_time_limit(project
     assert_same_weights(project.weights("dpo"), expected, 1e-4)
     for rule in ("prepare_rows", "preflight", "merge_dpo"):
         [asked] = submitted(rule)
-        assert [asked[name] for name in ("partition", "gres", "constraint")] == ["cpu", "nil", "nil"]
+        assert [asked[name] for name in ("partition", "gres", "constraint")] == ["cpu", "", ""]
         assert asked["minutes"] == "30", "the partition's limit, which is below the default"
     assert submitted("sft")[0]["constraint"] == "fast"
 
@@ -148,6 +149,9 @@ def test_the_whole_pipeline_survives_a_cancel_a_requeue_and_a_time_limit(project
 def test_a_run_outlasts_a_full_queue_a_preemption_and_a_controller_that_is_down(project):
     project.run(stages={"s": stage("sft", **STEADY)}, export=[], until="preflight")
     fillers = [slurm("sbatch", "--parsable", "--output=/dev/null", "--wrap=exec sleep 600").strip() for _ in range(3)]
+    # Slurm shows its Lua script new jobs only after a change in a later second.
+    time.sleep(1.1)
+    slurm("scontrol", "update", f"job={fillers[0]}", "comment=filler")
     run = start(project, "--profile", "slurm", "all", **pausing(project, "step in (2, 4)"))
     assert any("s waits, since the queue is full" in line for line in run.stdout)
     slurm("scancel", *fillers)

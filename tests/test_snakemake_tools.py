@@ -49,8 +49,12 @@ def everything(folder):
 def test_the_graph_is_the_chain(project, option):
     dot = project.set(stages=CHAIN, inference={"i": ANSWERS["i"] | {"models": "dpo"}}).snakemake(option)
     names = dict(re.findall(r'(\d+)\[label = "(\w+)"', dot))
-    chain = ["prepare_rows", "preflight", "sft", "merge_sft", "dpo", "merge_dpo", "i_dpo", "report", "all"]
-    assert {(names[a], names[b]) for a, b in re.findall(r"(\d+) -> (\d+)", dot)} == set(itertools.pairwise(chain))
+    chain = ["prepare_rows", "preflight", "sft", "dpo", "i_dpo", "report", "all"]
+    merges = {("sft", "merge_sft"), ("merge_sft", "report"), ("dpo", "merge_dpo"), ("merge_dpo", "report")}
+    assert {(names[a], names[b]) for a, b in re.findall(r"(\d+) -> (\d+)", dot)} == {
+        *itertools.pairwise(chain),
+        *merges,
+    }
 
 
 def test_every_rule_has_a_description_and_lint_finds_only_what_the_manual_explains(project):

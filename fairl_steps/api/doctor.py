@@ -17,6 +17,8 @@ from fairl_steps.core.files import read_json
 from fairl_steps.core.plan.graph import Plan
 from fairl_steps.core.runtime.gpus import output_of
 from fairl_steps.core.settings.config import Config
+from fairl_steps.core.settings.tasks import Task
+from fairl_steps.core.settings.training import Stage
 from fairl_steps.core.store.locks import lock
 from fairl_steps.doctor.jobs import READY
 
@@ -58,16 +60,16 @@ def _joined(findings: list[dict[str, str]]) -> list[Finding]:
 def examine(config: Config | None, nodes: int, gpus: int | None, options: Sequence[str]) -> list[Finding]:
     """With the folders and the vLLM of `config`, or the default ones. `options` go to Snakemake."""
     config, marker = config or Config.model_construct(), f".doctor-{uuid.uuid4().hex[:8]}"
-    places, asking = Plan(config), [*config.stages.values(), *config.tasks().values()]
+    places, asking = Plan(config), list[Stage | Task]([*config.stages.values(), *config.tasks().values()])
     folders = {
         "results": places.results,
         "store": places.store.root,
         "scratch": places.scratch,
-        "HF_HOME": HF_HUB_CACHE,
+        "HF_HOME": Path(HF_HUB_CACHE),
     }
     examination = {
         "marker": marker,
-        "folders": {name: str(Path(folder).absolute()) for name, folder in folders.items()},
+        "folders": {name: str(folder.absolute()) for name, folder in folders.items()},
         "version": __version__,
         "needs_vllm": any(job.uses_vllm for job in asking),
         "resources": {"nodes": nodes, "gpus": gpus},
@@ -76,7 +78,7 @@ def examine(config: Config | None, nodes: int, gpus: int | None, options: Sequen
     experiment = load(shared | {"name": "doctor", "doctor": {"doctor": examination}})
     with experiment.planned() as plan, ExitStack() as held:
         spec, finished = plan.job("doctor").spec, threading.Event()
-        for file in {Path(folder, marker).absolute() for folder in folders.values()}:
+        for file in {(folder / marker).absolute() for folder in folders.values()}:
             held.enter_context(lock(file, "waiting for a lock"))
             held.callback(file.unlink)
         for folder in (spec.work, spec.store / spec.id):

@@ -34,7 +34,7 @@ def doctor(config: Path | None, profile: str | None, nodes: int | None, gpus: in
     from fairl_steps.api.doctor import examine
 
     options = ["--profile", profile] if profile else []
-    findings = examine(config and load(config).settings()[0], nodes or (2 if profile else 1), gpus, options)
+    findings = examine(load(config).settings()[0] if config else None, nodes or (2 if profile else 1), gpus, options)
     print("", table([[finding.check, finding.state, printable(finding.detail)] for finding in findings]), sep="\n")
     if failed := sum(finding.state == "failed" for finding in findings):
         raise UserError(f"{counted(failed, 'check')} failed.")

@@ -42,11 +42,8 @@ class Estimate:
 
 def parameters_in(module: nn.Module, only_trained: bool = False) -> int:
     """However they are sharded or packed."""
-    packed = {
-        part.weight: part.in_features * part.out_features
-        for part in module.modules()
-        if hasattr(part, "in_features") and is_packed(part)
-    }
+    layers = (part for part in module.modules() if isinstance(part, nn.Linear) and is_packed(part))
+    packed = {layer.weight: layer.in_features * layer.out_features for layer in layers}
     weights = (weight for weight in module.parameters() if weight.requires_grad or not only_trained)
     return sum(packed.get(weight) or vars(weight).get("ds_numel", weight.numel()) for weight in weights)
 
@@ -95,7 +92,7 @@ def estimate(
     passing = copies * (passing + activations / resources.context_parallel)
     if isinstance(stage, Rl) and not stage.uses_vllm:
         cached = stage.concurrency * (stage.max_new_tokens + longest / stage.group_size)
-        passing = max(passing, cached * cache_bytes_per_token(model.config))
+        passing = max(passing, int(cached * cache_bytes_per_token(model.config)))
         fixed += frozen + 2 * trained if level == 3 else 0  # The sampler needs the whole policy.
 
     # Without sharding, each rank reads the whole model before moving it. ZeRO-3's first rank reads it for all.

@@ -26,7 +26,7 @@ def _mesh() -> DeviceMesh:
 
 def shard(module: nn.Module, precision: str, offload: bool) -> None:
     """Shards those of a module's weights that are still whole: a layer's as it is loaded, and at last the rest."""
-    packed_layers = [part for part in module.modules() if hasattr(part, "quant_state")]
+    packed_layers: list[Any] = [part for part in module.modules() if hasattr(part, "quant_state")]
     for packed in packed_layers:
         packed.quant_state = packed.quant_state or packed.weight.quant_state  # FSDP keeps only the weight's numbers.
         packed.weight.requires_grad_(False)

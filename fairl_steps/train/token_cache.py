@@ -106,7 +106,7 @@ def _write_parts(
                 shutil.rmtree(part, ignore_errors=True)
                 if not pool:
                     job.write_part(rows, part)
-                under_way.append((pool and pool.submit(_write_part_in_worker, rows, part), len(rows)))
+                under_way.append((pool.submit(_write_part_in_worker, rows, part) if pool else None, len(rows)))
                 while len(under_way) >= 2 * workers - 1:
                     finish_oldest()
         while under_way:

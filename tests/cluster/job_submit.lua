@@ -9,8 +9,8 @@ function slurm_job_submit(job)
         return slurm.ESLURM_ACCOUNTING_POLICY
     end
     local file = io.open("/etc/slurm/submitted", "a")
-    file:write(string.format("%s|%s|%s|%s|%s|%s|%s\n", job.comment, job.partition, job.tres_per_node, job.qos,
-        job.features, job.reservation, job.time_limit))
+    file:write(string.format("%s|%s|%s|%s|%s|%s|%s\n", job.comment or "", job.partition or "",
+        job.tres_per_node or "", job.qos or "", job.features or "", job.reservation or "", job.time_limit))
     file:close()
     return slurm.SUCCESS
 end

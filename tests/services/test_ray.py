@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shutil
 import signal
 import subprocess
@@ -32,6 +33,7 @@ def raylets():
 @on_loopback
 def test_the_whole_pipeline_runs_on_two_nodes_and_outlives_one_of_them(project):
     os.environ |= QUIET | {"RAY_ADDRESS": "http://127.0.0.1:8265"}
+    os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     stages = {"sft": stage("sft", lora={"r": 4}, **STEADY), "dpo": stage("dpo", **STEADY, **{"from": "sft"})}
     tasks = {"mmlu": {"task": "mmlu", "path": project.write_mmlu(), "models": "dpo", "shots": 1}}
     project.run(store="unbroken", stages=stages, evaluation=tasks)

@@ -4,6 +4,7 @@ import getpass
 import re
 import subprocess
 from dataclasses import dataclass
+from typing import Any
 
 from fairl_steps.core.errors import Outage
 from fairl_steps.core.executors.retries import Ending
@@ -40,7 +41,7 @@ class State:
 def queue(clusters: set[str], *options: str) -> dict[str, State]:
     """The user's jobs by their ids. Raises `Outage` if the controller does not answer."""
     query = ["squeue", "--noheader", "--array", f"--user={getpass.getuser()}", "--format=%i|%T|%r|%N", *options]
-    found = {}
+    found: dict[str, Any] = {}
     for where in [[], *([f"--clusters={name}"] for name in clusters)]:
         try:
             answer = subprocess.run([*query, *where], capture_output=True, text=True, timeout=120, check=True)

@@ -137,7 +137,7 @@ class Bridge(logging.Handler):
         with plain_errors(self.request):
             planning = Planning(
                 *self._config(config),
-                executor=_executor(self.arguments and self.arguments.executor, self.arguments),
+                executor=_executor(self.arguments.executor if self.arguments else None, self.arguments),
                 forced={"*"} if targets.forceall else set(filter(None, map(self._job_name, forced))),
                 overrides=self._overrides(),
             )

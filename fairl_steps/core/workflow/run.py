@@ -124,7 +124,8 @@ class Run(Rules):
         for rule in self.jobs:
             self.attempts[rule.name].on_cluster = executor.is_cluster
             if not rule.local and (reservation := executor.reservation(self.by_name[rule.name].spec)):
-                grown = {name: self._grown(rule, name) for name in ("mem_mb", "runtime") if name in reservation}
+                growing: list[str] = ["mem_mb", "runtime"]
+                grown = {name: self._grown(rule, name) for name in growing if name in reservation}
                 rule.resources = {**reservation, **grown}
 
     def _grown(self, rule: Rule, resource: str) -> Callable[[object, int], int | str]:

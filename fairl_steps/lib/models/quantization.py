@@ -50,7 +50,9 @@ def unpacked(layer: nn.Module, packed: Tensor, dtype: torch.dtype) -> Tensor:
     import bitsandbytes as bnb
 
     if isinstance(layer, bnb.nn.Linear4bit):
-        return bnb.functional.dequantize_4bit(packed.data, layer.quant_state or layer.weight.quant_state).to(dtype)
+        return bnb.functional.dequantize_4bit(packed.data, layer.quant_state or vars(layer.weight)["quant_state"]).to(
+            dtype
+        )
     return cast(Tensor, dequantize_bnb_weight(layer.weight, layer.state)).to(dtype)
 
 

@@ -1,6 +1,7 @@
 """A model's weights as ordinary tensors, one layer at a time, however they are sharded, quantised or adapted."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
@@ -18,7 +19,7 @@ from fairl_steps.lib.models.loading import gathered
 def whole(weight: Tensor) -> Tensor:
     """Every rank has to call, if it is sharded."""
     if isinstance(weight, DTensor):
-        return weight.detach().to(hardware.device()).full_tensor()
+        return cast(DTensor, weight.detach().to(hardware.device())).full_tensor()
     with gathered([weight]):
         return weight.detach().clone() if hasattr(weight, "ds_id") else weight.detach()
 

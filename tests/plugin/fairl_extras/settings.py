@@ -8,7 +8,7 @@ from fairl_steps.core.settings.rewards import Reward
 from fairl_steps.core.settings.tasks import Evaluation, Generative
 from fairl_steps.core.specs import ModelRef, Spec
 from fairl_steps.core.step import Step
-from fairl_steps.merge.jobs import merged_model
+from fairl_steps.merge.jobs import model_to_load
 from fairl_steps.train.methods import Sft
 
 
@@ -52,7 +52,7 @@ class Size(Step):
 
     @classmethod
     def add_jobs(cls, planner, section, name):
-        model = merged_model(planner, planner.config.section(section)[name].model)
+        model = model_to_load(planner, planner.config.section(section)[name].model, plain=True)
         spec = planner.add(
             cls, SizeSpec, name, ingredients={"model": identity(model)}, key=(section, name), model=model
         )

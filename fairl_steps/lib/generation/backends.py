@@ -1,5 +1,6 @@
 """The one interface through which rollouts, inference and evaluation generate text, and its built-in back end."""
 
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.lib.generation.next_token import Request, pick
-from fairl_steps.lib.generation.sampler import Sampler
+from fairl_steps.lib.generation.sampler import PATIENCE, Sampler
 from fairl_steps.lib.prefix.batches import padded
 from fairl_steps.lib.prefix.shortcuts import shortcuts_of, stock_attention
 
@@ -25,6 +26,9 @@ class Reply:
 class Backend(Protocol):
     def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
         """For each request, in order, its replies."""
+
+    def play(self, requests: list[Request]) -> None:
+        """Takes each request's episodes to their ends. While one waits for its tools, the others go on."""
 
 
 @dataclass
@@ -45,6 +49,22 @@ class BuiltIn:
             with stock_attention(self.model):
                 groups = [group for batch in batches for group in self._stock(batch, replies)]
         return [[Reply(ids) for ids in group] for group in groups]
+
+    def play(self, requests: list[Request]) -> None:
+        if requests and shortcuts_of(self.model).sampler_cache:
+            Sampler(self.model, requests, len(requests[0].episodes), self.settings, self.stops).run(self.budget)
+            return
+        # `generate` keeps nothing between turns.
+        ready = [one for request in requests for one in request.apart()]
+        waiting: dict[Future[list[int]], tuple[Request, list[int]]] = {}
+        while ready or waiting:
+            for request, (reply,) in zip(ready, self.generate(ready, 1), strict=True):
+                if results := request.episodes[0].after_turn(reply.ids):
+                    waiting[results] = request, reply.ids
+            wait(waiting, return_when=FIRST_COMPLETED)
+            wait(waiting, PATIENCE)
+            done = [(*waiting.pop(results), results.result()) for results in list(waiting) if results.done()]
+            ready = [request.followed_by(ids + tokens) for request, ids, tokens in done if tokens]
 
     @torch.no_grad()
     def _stock(self, requests: list[Request], replies: int) -> list[list[list[int]]]:

@@ -1,6 +1,9 @@
 """Picks next tokens. Each reply has random numbers of its own, so neither batching nor sharding changes it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -10,6 +13,13 @@ from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.lib.data.tool_calls import Tools
 
 
+class Turns(Protocol):
+    """An episode of several turns, as a back end sees it."""
+
+    def after_turn(self, ids: list[int], log_probs: list[float] | None = None) -> Future[list[int]] | None:
+        """Takes a reply. Gives the tokens that come before the next one; or none, now or later, to end the episode."""
+
+
 @dataclass
 class Request:
     prompt: list[int]
@@ -17,11 +27,26 @@ class Request:
     seed: tuple[int, ...]
     # The tools that the prompt offers.
     tools: Tools = None
+    # For `play`: one for each reply.
+    episodes: Sequence[Turns] = ()
+    # Where it is only a part of a group, or a later turn of an episode.
+    first_reply: int = 0
+    turn: int = 0
+
+    def seed_of(self, reply: int) -> list[int]:
+        return [self.first_reply + reply, len(self.seed), *self.seed, *([self.turn] if self.turn else [])]
 
     def draws(self, replies: int, tokens: int) -> Tensor:
         """Uniform numbers in (0, 1]: [replies, tokens]."""
-        generators = (np.random.default_rng([reply, len(self.seed), *self.seed]) for reply in range(replies))
+        generators = (np.random.default_rng(self.seed_of(reply)) for reply in range(replies))
         return torch.from_numpy(1 - np.stack([generator.random(tokens, np.float32) for generator in generators]))
+
+    def apart(self) -> list["Request"]:
+        """One for each of its episodes."""
+        return [replace(self, first_reply=self.first_reply + n, episodes=[one]) for n, one in enumerate(self.episodes)]
+
+    def followed_by(self, tokens: list[int]) -> "Request":
+        return replace(self, prompt=self.prompt + tokens, turn=self.turn + 1)
 
 
 def pick(

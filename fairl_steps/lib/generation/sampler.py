@@ -1,27 +1,32 @@
 """The shared-prefix sampler: a prompt runs once, and its keys and values are kept once for all its replies.
 
 A fixed number of slots each hold one prompt and its replies. A finished reply leaves the batch, and a finished slot
-takes the next prompt.
+takes the next prompt. A reply that waits for its tools keeps its place, and goes on from its cache.
 """
 
 from collections import deque
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fairl_steps.core.settings.generation import Sampling
-from fairl_steps.lib.generation.cache import Cache
+from fairl_steps.lib.generation.cache import Cache, Run
 from fairl_steps.lib.generation.cuda_graphs import CudaGraphRunner
 from fairl_steps.lib.generation.next_token import Request, pick
 from fairl_steps.lib.generation.states import States
 from fairl_steps.lib.models.families import carries_state, text_backbone
 from fairl_steps.lib.models.head import all_logits
-from fairl_steps.lib.prefix.attention import Options, TreeAttention
+from fairl_steps.lib.prefix.attention import BranchAttention, Options, TreeAttention
 from fairl_steps.lib.prefix.forward import run_backbone
 from fairl_steps.lib.prefix.shortcuts import shortcuts_of
 from fairl_steps.lib.prefix.tree import fold, pack_by_token_budget
 from fairl_steps.lib.prefix.tree_states import TreeStates
+
+# Seconds. Tools that answer this soon are waited for, so that the batches, and their rounding, are the same every time.
+PATIENCE = 0.1
 
 
 class Sampler:
@@ -39,8 +44,13 @@ class Sampler:
         # [slots, replies]: whether each reply goes on, and its last token.
         self.live = torch.zeros(slots, replies, dtype=torch.bool)
         self.last = torch.zeros(slots, replies, dtype=torch.long)
-        # [slots]: the tokens of each one's prompt, and those that its replies have so far.
-        self.prompt_lengths, self.made = torch.zeros(2, slots, dtype=torch.long)
+        # [slots, replies]: its tokens so far, and those of its present turn.
+        self.made, self.in_turn = torch.zeros(2, slots, replies, dtype=torch.long)
+        self.prompt_lengths = torch.zeros(slots, dtype=torch.long)
+        # By slot and reply: the results that an episode waits for, and the turns that it has had.
+        self.paused: dict[tuple[int, int], Future[list[int]]] = {}
+        self.turns = torch.zeros(slots, replies, dtype=torch.long)
+        self.patience = PATIENCE
         self.draws = torch.ones(slots, replies, settings.max_new_tokens)
         # [slots, replies, vocabulary]: the tokens that a repetition penalty applies to.
         self.seen: Tensor | None = None
@@ -55,18 +65,77 @@ class Sampler:
             self.graph_runner = CudaGraphRunner(self._next_logits, self.backbone.device)
         # Longest first, so that the prompts in the slots are of similar length.
         waiting = deque(sorted(range(len(self.requests)), key=lambda index: -len(self.requests[index].prompt)))
-        while waiting or self.live.any():
-            free = (~self.live.any(1)).nonzero()[:, 0].tolist()
+        while waiting or self.paused or self.live.any():
+            free = (~self._in_use().any(1)).nonzero()[:, 0].tolist()
             # Starting a few prompts at once costs little more than starting one.
-            if waiting and len(free) >= min(len(waiting), len(self.holder) / 8):
+            if waiting and len(free) >= (min(len(waiting), len(self.holder) / 8) if self.live.any() else 1):
                 starting = [(slot, waiting.popleft()) for slot in free[: len(waiting)]]
                 for batch in pack_by_token_budget([[self.requests[index].prompt] for _, index in starting], budget):
                     self._start([starting[n] for n in batch])
-            else:
+            elif runs := self._answered():
+                for batch in pack_by_token_budget([[run.tokens] for run in runs], budget, shared=False):
+                    self._extend([runs[n] for n in batch])
+            elif self.live.any():
                 self._step()
         # It refers back to the sampler, which would keep the cache until a garbage collection.
         self.graph_runner = None
         return self.results
+
+    def _in_use(self) -> Tensor:
+        """[slots, replies]: those that go on, now or when their tools have answered."""
+        in_use = self.live.clone()
+        for place in self.paused:
+            in_use[place] = True
+        return in_use
+
+    def _answered(self) -> list[Run]:
+        """The episodes whose tools have answered. With nothing else to do, it waits for one."""
+        if not self.paused:
+            return []
+        if wait(self.paused.values(), self.patience).not_done:
+            self.patience = 0
+        if not self.live.any():
+            wait(self.paused.values(), return_when=FIRST_COMPLETED)
+        runs = []
+        for slot, reply in [place for place, results in self.paused.items() if results.done()]:
+            if tokens := self.paused.pop((slot, reply)).result():
+                # A reply's last token has not been through the model yet.
+                start, last = int(self.made[slot, reply]) - 1, int(self.last[slot, reply])
+                runs.append(Run(slot, reply, int(self.prompt_lengths[slot]), start, [last, *tokens]))
+        return runs
+
+    def _extend(self, runs: list[Run]) -> None:
+        """Begins the next turn of some episodes."""
+        backbone, lengths = self.backbone, [len(run.tokens) for run in runs]
+        slot, reply = torch.tensor([(run.slot, run.reply) for run in runs]).T
+        self.live[slot, reply], self.in_turn[slot, reply] = True, 0
+        self.made[slot, reply] += torch.tensor(lengths) - 1
+        self.turns[slot, reply] += 1
+        for run in runs:
+            request, turn = self.requests[self.holder[run.slot]], int(self.turns[run.slot, run.reply])
+            own = replace(request, first_reply=request.first_reply + run.reply, turn=turn)
+            self.draws[run.slot, run.reply] = own.draws(1, self.settings.max_new_tokens)[0]
+            if self.seen is not None:
+                self.seen[run.slot, run.reply, run.tokens] = True
+        if (needed := int(self.made[slot, reply].max()) + self.settings.max_new_tokens) > self.cache.reply_size:
+            self.cache.grow(needed + needed // 4)
+            self.graph_runner = self.graph_runner and CudaGraphRunner(self._next_logits, backbone.device)
+        paths = [run.positions.stop for run in runs]
+        over_paths = BranchAttention(lengths, paths, backbone.attention_kernel, backbone.device)
+
+        def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+            keys, values = self.cache.extend(layer, key, value, runs)
+            return over_paths(layer, query, keys, values, options)
+
+        mixing: dict[str, object] = {"attend": attend}
+        if self.states:
+            self.states.begin(slot, reply, lengths)
+            mixing["recur"] = self.states
+        tokens, positions = torch.tensor(
+            [pair for run in runs for pair in zip(run.tokens, run.positions, strict=True)]
+        ).T
+        hidden = run_backbone(backbone, tokens, positions, **mixing).last_hidden_state[0]
+        self._emit(self._logits(hidden[torch.tensor(lengths).cumsum(0) - 1]), slot, reply)
 
     def _start(self, starting: list[tuple[int, int]]) -> None:
         backbone, slots = self.backbone, torch.tensor([slot for slot, _ in starting])
@@ -74,7 +143,8 @@ class Sampler:
         places = []
         for (slot, index), path in zip(starting, tree.paths, strict=True):
             request = self.requests[index]
-            self.holder[slot], self.live[slot], self.made[slot], self.prompt_lengths[slot] = index, True, 0, len(path)
+            self.holder[slot], self.live[slot], self.prompt_lengths[slot] = index, True, len(path)
+            self.made[slot] = self.in_turn[slot] = self.turns[slot] = 0
             if self.settings.temperature:
                 self.draws[slot] = request.draws(*self.draws.shape[1:])
             if self.seen is not None:
@@ -102,7 +172,10 @@ class Sampler:
     def _step(self) -> None:
         slot, reply = self.live.nonzero().T
         slots, replies = self.live.shape
-        extents = [int(slot.max()) + 1, int(self.prompt_lengths[slot].max()), int(self.made[slot].max())]
+        # In a graph, the replies that wait run along, and must not write over their own cache.
+        counted = self.live if self.graph_runner is None else self._in_use()
+        used = counted.any(1).nonzero()[:, 0]
+        extents = [int(used.max()) + 1, int(self.prompt_lengths[used].max()), int(self.made[counted].max())]
         if self.graph_runner is None:
             inputs = self._inputs(slot, reply, *extents)
             logits = self._next_logits(*(values.to(self.backbone.device) for values in inputs))
@@ -118,11 +191,11 @@ class Sampler:
         self._emit(logits, slot, reply)
 
     def _inputs(self, slot: Tensor, reply: Tensor, used: int, prompt_width: int, reply_width: int) -> list[Tensor]:
-        prompts, place = self.prompt_lengths[:used, None], (self.made[:used, None] - 1).clamp(min=0)
+        prompts, place = self.prompt_lengths[:used, None, None], (self.made[:used, :, None] - 1).clamp(min=0)
         in_prompt = torch.arange(prompt_width)
         to_prompt = (prompts + place - in_prompt).masked_fill(in_prompt >= prompts, -1)
-        rows = [slot, reply, place[slot, 0].clamp(max=reply_width - 1), self.last[slot, reply]]
-        return [torch.stack([*rows, (prompts + place)[slot, 0]]), to_prompt, place - torch.arange(reply_width)]
+        rows = [slot, reply, place[slot, reply, 0].clamp(max=reply_width - 1), self.last[slot, reply]]
+        return [torch.stack([*rows, (prompts + place)[slot, reply, 0]]), to_prompt, place - torch.arange(reply_width)]
 
     def _next_logits(self, rows: Tensor, to_prompt: Tensor, to_reply: Tensor) -> Tensor:
         self.cache.begin_step(rows[:3], to_prompt, to_reply)
@@ -137,18 +210,25 @@ class Sampler:
 
     def choose(self, logits: Tensor, slot: Tensor, reply: Tensor) -> Tensor:
         """The next token of each reply that `slot` and `reply` name. `logits` is [replies, vocabulary]."""
-        made, device = self.made[slot], logits.device
+        made, device = self.in_turn[slot, reply], logits.device
         seen = None if self.seen is None else self.seen[slot, reply]
         return pick(logits, self.settings, self.stops, made.to(device), seen, self.draws[slot, reply, made].to(device))
 
     def _emit(self, logits: Tensor, slot: Tensor, reply: Tensor) -> None:
-        made, tokens = self.made[slot], self.choose(logits, slot, reply)
+        tokens = self.choose(logits, slot, reply)
         if self.seen is not None:
             self.seen[slot, reply, tokens] = True
         self.last[slot, reply] = tokens = tokens.cpu()
-        self.made[slot.unique()] += 1
-        self.live[slot, reply] = ~torch.isin(tokens, torch.tensor(self.stops)) & (
-            made + 1 < self.settings.max_new_tokens
-        )
-        for at, number, token in zip(slot.tolist(), reply.tolist(), tokens.tolist(), strict=True):
-            self.results[self.holder[at]][number].append(token)
+        self.made[slot, reply] += 1
+        self.in_turn[slot, reply] += 1
+        has_room = self.in_turn[slot, reply] < self.settings.max_new_tokens
+        self.live[slot, reply] = live = has_room & ~torch.isin(tokens, torch.tensor(self.stops))
+        for at, number, token, goes_on in zip(*(one.tolist() for one in (slot, reply, tokens, live)), strict=True):
+            ids, episodes = self.results[self.holder[at]][number], self.requests[self.holder[at]].episodes
+            ids.append(token)
+            if (
+                episodes
+                and not goes_on
+                and (results := episodes[number].after_turn(ids[-int(self.in_turn[at, number]) :]))
+            ):
+                self.paused[at, number] = results

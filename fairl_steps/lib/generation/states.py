@@ -14,9 +14,12 @@ class States:
         # For each convolution and scan: [slots * replies, ...].
         self.states: list[Tensor] = []
 
-    def begin(self, slot: Tensor, reply: Tensor | int = 0) -> None:
-        """Before a pass: the slot of each of its prompts, or the slot and number of each of its replies."""
-        self.rows, self.reached = slot * self.replies + reply, 0
+    def begin(self, slot: Tensor, reply: Tensor | int = 0, lengths: list[int] | None = None) -> None:
+        """Before a pass: the slot of each of its prompts, or the slot and number of each of its replies.
+
+        Each reply has one new token, unless `lengths` says how many.
+        """
+        self.rows, self.lengths, self.reached = slot * self.replies + reply, lengths, 0
 
     def _next(self) -> tuple[Tensor, Tensor]:
         self.reached += 1
@@ -32,11 +35,25 @@ class States:
 
     def convolve(self, convolve: Convolve, inputs: Tensor, reach: int) -> Tensor:
         states, rows = self._next()
+        if self.lengths:
+            outputs = []
+            for row, piece in zip(rows, inputs.split(self.lengths, 2), strict=True):
+                window = torch.cat([states[row][None], piece], 2)
+                states[row] = window[0, :, piece.shape[2] :]
+                outputs.append(convolve(window)[:, :, reach:])
+            return torch.cat(outputs, 2)
         windows = torch.cat([states[rows], inputs.transpose(0, 2)], 2)  # [replies, channels, reach + 1]
         states[rows] = windows[:, :, 1:]
         return convolve(windows)[:, :, -1:].transpose(0, 2)
 
     def scan(self, many_tokens: Scan, one_token: Scan, inputs: list[Tensor]) -> Tensor:
         states, rows = self._next()
+        if self.lengths:
+            outputs = []
+            for row, *pieces in zip(rows, *(values.split(self.lengths, 1) for values in inputs), strict=True):
+                output, state = many_tokens(pieces, states[row][None])
+                states[row] = state[0]
+                outputs.append(output)
+            return torch.cat(outputs, 1)
         output, states[rows] = one_token([values.transpose(0, 1) for values in inputs], states[rows])
         return output.transpose(0, 1)

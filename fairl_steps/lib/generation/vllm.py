@@ -152,24 +152,36 @@ class Servers:
         """`weights` or `kv_cache`."""
         self._tell_all(f"/wake_up?tags={part}")
 
-    def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
+    def _ask(self, request: Request, replies: int) -> list[Reply]:
         settings = self.settings
-        common = settings.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
-        common |= {"max_tokens": settings.max_new_tokens, "min_tokens": settings.min_new_tokens}
+        body = settings.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
+        body |= {"max_tokens": settings.max_new_tokens, "min_tokens": settings.min_new_tokens}
         # vLLM gives only one greedy reply.
-        common |= {"model": self.model, "stop_token_ids": self.stops, "n": replies if settings.temperature else 1}
-        common |= {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        body |= {"model": self.model, "stop_token_ids": self.stops, "n": replies if settings.temperature else 1}
+        body |= {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        seed = np.random.SeedSequence(request.seed_of(0) if request.episodes else request.seed).generate_state(1)[0]
+        # All turns of a group go to one replica, which has their beginning in its cache.
+        server = self.replicas[request.seed[-1] % len(self.replicas)]
+        answer = server.post("/v1/completions", body | {"prompt": request.prompt, "seed": int(seed)}).json()
+        choices = sorted(answer["choices"], key=lambda choice: choice["index"])
+        made = [Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+        return made * (replies // len(made))
 
-        def ask(number: int) -> list[Reply]:
-            request, server = requests[number], self.replicas[number % len(self.replicas)]
-            seed = int(np.random.SeedSequence(request.seed).generate_state(1)[0])
-            answer = server.post("/v1/completions", common | {"prompt": request.prompt, "seed": seed}).json()
-            choices = sorted(answer["choices"], key=lambda choice: choice["index"])
-            made = [Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
-            return made * (replies // len(made))
+    def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(lambda request: self._ask(request, replies), requests))
+
+    def play(self, requests: list[Request]) -> None:
+        def play_one(request: Request) -> None:
+            while True:
+                (reply,) = self._ask(request, 1)
+                results = request.episodes[0].after_turn(reply.ids, reply.log_probs)
+                if not (results and results.result()):
+                    return
+                request = request.followed_by(reply.ids + results.result())
 
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            return list(pool.map(ask, range(len(requests))))
+            list(pool.map(play_one, [one for request in requests for one in request.apart()]))
 
 
 @contextmanager

@@ -53,15 +53,14 @@ def delegated(
 AttentionInterface.register(NAME, delegated)
 
 
-class TreeAttention:
-    """`kernel` is the implementation that the model was loaded with."""
+class BranchAttention:
+    """Runs of tokens that each continue a path. `queries` holds the runs' lengths, and `keys` those of the whole paths.
 
-    def __init__(self, tree: Tree, kernel: str, device: torch.device) -> None:
-        self.kernel = kernel
-        self.queries = [added for added, _ in tree.branches]
-        self.keys = [len(path) for _, path in tree.branches]
-        ancestors = np.concatenate([path for _, path in tree.branches])
-        self.ancestors = torch.from_numpy(ancestors).to(device) if self.keys != self.queries else None
+    `kernel` is the implementation that the model was loaded with.
+    """
+
+    def __init__(self, queries: list[int], keys: list[int], kernel: str, device: torch.device) -> None:
+        self.queries, self.keys, self.kernel = queries, keys, kernel
         self.masks: dict[tuple[object, ...], Tensor] = {}
         # torch's own flash attention, which needs an Ampere GPU or a later one.
         self.has_varlen = (
@@ -73,8 +72,7 @@ class TreeAttention:
             ]
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        if self.ancestors is not None:
-            key, value = (states.index_select(0, self.ancestors.to(key.device)) for states in (key, value))
+        """`key` and `value` hold one whole path after the other."""
         size, value_size = query.shape[-1], value.shape[-1]
         if value_size < size:  # The fused kernels want one size.
             value = F.pad(value, (0, size - value_size))
@@ -173,3 +171,15 @@ class TreeAttention:
             hidden[:, 0] &= not has_sink
             self.masks[name] = like.new_zeros(added, total).masked_fill(hidden, -torch.inf)
         return self.masks[name]
+
+
+class TreeAttention(BranchAttention):
+    def __init__(self, tree: Tree, kernel: str, device: torch.device) -> None:
+        paths = [path for _, path in tree.branches]
+        super().__init__([added for added, _ in tree.branches], list(map(len, paths)), kernel, device)
+        self.ancestors = torch.from_numpy(np.concatenate(paths)).to(device) if self.keys != self.queries else None
+
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        if self.ancestors is not None:
+            key, value = (states.index_select(0, self.ancestors.to(key.device)) for states in (key, value))
+        return super().__call__(layer, query, key, value, options)

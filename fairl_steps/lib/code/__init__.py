@@ -1,0 +1,1 @@
+"""Runs a model's code against a row's tests, in a sandbox."""

@@ -1,0 +1,50 @@
+"""Runs completions against their rows' tests, on all of a job's cores."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from fairl_steps.core.runtime.layout import Layout
+from fairl_steps.lib.code import sandbox
+from fairl_steps.lib.code.problems import problem_of, program_of
+from fairl_steps.lib.data.values import Row
+from fairl_steps.lib.rewards.base import Completion, Scorer
+from fairl_steps.lib.rewards.kinds import CodeLimits
+
+PASSED, TIMED_OUT = "passed", "timed out"
+
+
+def _lines(output: str) -> list[str]:
+    return [line.rstrip() for line in output.strip().splitlines()]
+
+
+def outcome_of(completion: Completion, limits: CodeLimits) -> str:
+    """`passed`, or why not."""
+    problem = problem_of(completion.row)
+    code = program_of(completion.reply, problem)
+    for number, (given, expected) in enumerate(problem.cases, 1):
+        ran = sandbox.run(limits, code, True, given if given.endswith("\n") else f"{given}\n")
+        if ran.status is None:
+            return TIMED_OUT
+        if ran.status or _lines(ran.output) != _lines(expected):
+            return f"{'an error' if ran.status else 'wrong output'} on input {number}"
+    if problem.cases:
+        return PASSED
+    order = {"setup": problem.setup, "names": problem.names, "tests": problem.tests}
+    ran = sandbox.run(limits, code, False, f"{json.dumps(order)}\n")
+    return TIMED_OUT if ran.status is None else str(json.loads(ran.output or '"the tests did not end"'))
+
+
+def outcomes(completions: list[Completion], limits: CodeLimits) -> list[str]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with ThreadPoolExecutor(max(1, cores // Layout.current().processes)) as pool:
+        return list(pool.map(lambda completion: outcome_of(completion, limits), completions))
+
+
+def check_row(settings: CodeLimits, row: Row) -> None:
+    problem_of(row)
+
+
+def scorer(settings: CodeLimits) -> Scorer:
+    sandbox.check_sandbox(settings)
+    return lambda completions: [float(outcome == PASSED) for outcome in outcomes(completions, settings)]

@@ -1,0 +1,1 @@
+"""Language models and endpoints as judges of replies."""

@@ -1,0 +1,175 @@
+"""Puts questions to a judge. Each answer is stored under a hash of what was asked, so that none is paid for twice."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from fairl_steps.core.errors import UserError, brief
+from fairl_steps.core.files import hash_value, read_json_or, write_json
+from fairl_steps.core.plan.fingerprint import tracked
+from fairl_steps.core.plan.planner import identity
+from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.core.settings.rewards import Judging
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.core.specs import EndpointRef, ModelRef, Spec
+from fairl_steps.core.store.artifacts import Store
+from fairl_steps.lib.data.chat import Sequence
+from fairl_steps.lib.data.markup import GENERIC_MARKS, marks_of
+from fairl_steps.lib.data.replies import ParsedReply
+from fairl_steps.lib.generation.endpoint import ChatClient, is_about_the_prompt
+from fairl_steps.lib.http import Refused
+from fairl_steps.lib.models import hardware
+from fairl_steps.lib.models.adapters import load_trained
+from fairl_steps.lib.models.loading import context_length, load_chat
+from fairl_steps.lib.models.offload import on_device
+from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+from fairl_steps.lib.prefix.likelihood import log_likelihoods
+from fairl_steps.lib.prefix.tree import common_prefix
+from fairl_steps.lib.probe.choice import take_shortcuts
+
+VERDICTS = ".verdicts"
+# After so many answers it is plain whether most can be read, and paying for the others can be spared.
+ENOUGH_TO_TELL = 16
+QUESTIONS_AT_ONCE = 256
+# The probability of each label; or, from an endpoint or in place of those, a text.
+Answer = dict[str, float] | str
+
+
+class Answerer(Protocol):
+    # Finds what its chat template would take for markup.
+    marks: re.Pattern[str]
+
+    def answer(self, questions: list[str], labels: list[str]) -> Iterator[Answer]: ...
+
+
+class LocalModel:
+    """Writes nothing: its verdict is how likely it finds each label as its reply's first token."""
+
+    def __init__(self, source: ModelRef, store: Path, budget: int, share: bool, offload: bool) -> None:
+        self.name, self.budget, self.offload = source.name, budget, offload
+        self.chat = load_chat(source)
+        self.marks = marks_of(self.chat.tokenizer)
+        self.model = load_trained(source, store, hardware.weight_dtype(source.root.dtype, hardware.precision())).eval()
+        if not offload:
+            self.model.to(hardware.device())
+        take_shortcuts(self.model, share)
+        patch_forward_for_log_probs(self.model)
+
+    def _options(self, question: str, labels: list[str]) -> list[Sequence]:
+        """Each label as the template writes a reply without reasoning, up to the token that tells them apart."""
+        row, data = {"prompt": question, "enable_thinking": False}, Data(path="", special_tokens="allow")
+        written = [self.chat.sequences(row, data, label)[-1].ids for label in labels]
+        shared = min(common_prefix(written[0], ids) for ids in written[1:])
+        if len({ids[shared] for ids in written}) < len(labels):
+            raise UserError(f"the judge {self.name} has no token of its own for each of {', '.join(labels)}.")
+        return [Sequence.of(ids[:shared], [ids[shared]]) for ids in written]
+
+    def answer(self, questions: list[str], labels: list[str]) -> Iterator[Answer]:
+        labels = [label for label in labels if len(label) == 1]
+        limit, groups = context_length(self.model.config) or 10**9, [self._options(one, labels) for one in questions]
+        with on_device(self.model, self.offload):
+            # Every question begins with the rubric, which a batch therefore computes once.
+            sums = iter(log_likelihoods(self.model, [g for g in groups if len(g[0].ids) <= limit], self.budget))
+        for group in groups:
+            if len(group[0].ids) > limit:
+                yield f"(the question has {len(group[0].ids)} tokens, and the judge reads {limit})"
+            else:
+                yield dict(zip(labels, torch.tensor(next(sums), dtype=torch.float64).softmax(0).tolist(), strict=True))
+
+
+class HostedModel:
+    marks = GENERIC_MARKS
+
+    def __init__(self, endpoint: EndpointRef, most_tokens: int) -> None:
+        self.client = ChatClient(endpoint.settings, Sampling(max_new_tokens=most_tokens))
+
+    def _ask(self, question: str) -> str:
+        try:
+            reply = ParsedReply.from_line(self.client.reply({"prompt": question}, None))
+        except Refused as refusal:
+            if is_about_the_prompt(refusal):
+                return "(the endpoint refused the question)"
+            raise
+        return reply.content if reply.finished else f"{reply.content} (cut off at `verdict_tokens`)"
+
+    def answer(self, questions: list[str], labels: list[str]) -> Iterator[Answer]:
+        with ThreadPoolExecutor(self.client.endpoint.concurrency) as pool:
+            yield from pool.map(self._ask, questions)
+
+
+def read_verdict(text: str, labels: list[str]) -> str | None:
+    """A label that stands by itself on the last or the first line, or that follows the last word such as "Verdict"."""
+    label = rf"(?:(?:reply|response|assistant|output) )?[\[(]*({'|'.join(labels)})[\])]*(?: ?/ ?5| out of 5)?"
+    lines = [line.strip() for line in re.sub(r"[*_`#\"']", "", text).splitlines() if line.strip()]
+    if text.endswith("(cut off at `verdict_tokens`)") or not lines:
+        return None
+    introduced = rf"(?:.*\b)?(?:verdict|answer|mark|score|rating|winner)(?: is|:| is:)? *{label}\.?"
+    for line, pattern in (
+        (lines[-1], rf"{label}\.?"),
+        (lines[-1], introduced),
+        (lines[0], rf"{label}\.?"),
+        (lines[0], introduced),
+    ):
+        if found := re.fullmatch(pattern, line, re.IGNORECASE):
+            return next(one for one in labels if one.lower() == found[1].lower())
+    return None
+
+
+@dataclass
+class Judge:
+    name: str
+    answerer: Answerer
+    # Holds this judge's answers.
+    folder: Path
+    asked: int = 0
+    unreadable: int = 0
+    first_unreadable: str = ""
+
+    def _file(self, question: str) -> Path:
+        name = hash_value(question)
+        return self.folder / name[:2] / f"{name[2:32]}.json"
+
+    def _read(self, answer: Answer, labels: list[str]) -> dict[str, float] | None:
+        self.asked += 1
+        if not isinstance(answer, str):
+            return answer
+        if label := read_verdict(answer, labels):
+            return {label: 1.0}
+        self.unreadable, self.first_unreadable = self.unreadable + 1, self.first_unreadable or answer or "(nothing)"
+        return None
+
+    def weigh(self, questions: list[str], labels: list[str]) -> list[dict[str, float] | None]:
+        """For each question the probability of each label, or None if the verdict cannot be read."""
+        distinct, verdicts = list(dict.fromkeys(questions)), dict[str, dict[str, float] | None]()
+        while part := distinct[len(verdicts) :][: QUESTIONS_AT_ONCE if self.asked else ENOUGH_TO_TELL]:
+            answers = {question: read_json_or(self._file(question), None) for question in part}
+            missing = [question for question in part if answers[question] is None]
+            for question, answer in zip(missing, self.answerer.answer(missing, labels), strict=True):
+                write_json(self._file(question), answer)
+                answers[question] = answer
+            verdicts |= {question: self._read(answer, labels) for question, answer in answers.items()}
+            if self.unreadable > self.asked / 2:
+                raise UserError(
+                    f"{self.unreadable} of {self.asked} verdicts of the judge {self.name} cannot be read as one of "
+                    f"{', '.join(labels)}. The first: {brief(self.first_unreadable, 300)}. Use another judge, or say "
+                    "nothing of the answer's form in the `rubric`."
+                )
+        return [verdicts[question] for question in questions]
+
+
+def load_judge(spec: Spec, name: str, settings: Judging, budget: int, share_prefixes: bool) -> Judge:
+    answerer: Answerer
+    if endpoint := spec.endpoints.get(name):
+        answerer = HostedModel(endpoint, settings.verdict_tokens)
+        decisive = [tracked(identity(endpoint)), spec.servers.get(endpoint.settings.url), settings.verdict_tokens]
+    else:
+        source = spec.helpers[name]
+        answerer = LocalModel(source, spec.store, budget, share_prefixes, "frozen" in spec.resources.offload)
+        weights = source.stage and Store(spec.store).open(source.stage)[1]["output_hash"]
+        decisive = [identity(source), weights, hardware.precision()]
+    return Judge(name, answerer, spec.store / VERDICTS / hash_value(decisive)[:16])

@@ -1,0 +1,112 @@
+"""What a judge is asked: to mark one reply by a rubric, or to choose between two."""
+
+import re
+from dataclasses import dataclass
+
+from fairl_steps.lib.data.markup import defused
+from fairl_steps.lib.data.messages import Message, as_turns, before_reply, conversation
+from fairl_steps.lib.data.tool_calls import shown_turns
+from fairl_steps.lib.data.values import Row
+from fairl_steps.lib.judging.judges import Judge
+from fairl_steps.lib.rewards.base import Completion
+
+MARKS, SIDES = ["1", "2", "3", "4", "5"], ["A", "B", "tie"]
+MARKING = """You are judging a reply by this rubric:
+{rubric}
+
+<request>
+{}
+</request>
+
+<reply>
+{}
+</reply>
+
+How well does the reply meet the rubric, from 1 (not at all) to 5 (fully)? Answer with the number alone."""
+CHOOSING = """You are comparing two replies by this rubric:
+{rubric}
+
+<request>
+{}
+</request>
+
+<reply_a>
+{}
+</reply_a>
+
+<reply_b>
+{}
+</reply_b>
+
+Which reply meets the rubric better, A or B? Answer with the letter alone, or with "tie" if neither does."""
+OWN_TAGS = r"(?i:</?(?:request|reply(?:_[ab])?)>)"
+
+
+def _question(judge: Judge, form: str, rubric: str, *texts: str) -> str:
+    """A reply must not be able to close its own tag, or the judge's turn."""
+    marks = re.compile(f"{OWN_TAGS}|{judge.answerer.marks.pattern}")
+    return form.format(*(defused(text, marks) for text in texts), rubric=rubric.strip())
+
+
+def request_of(row: Row) -> str:
+    turns = (
+        before_reply(conversation(row)) if row.get("prompt") or row.get("messages") else as_turns(row["text"], "user")
+    )
+    return shown_turns(turns) if turns[1:] else str(turns[0]["content"])
+
+
+def reply_of(turns: list[Message]) -> str:
+    """Without reasoning, which its reader would not see."""
+    return shown_turns(turns) if turns[1:] or turns[0].get("tool_calls") else str(turns[0]["content"])
+
+
+def marks(judge: Judge, rubric: str, completions: list[Completion]) -> list[float | None]:
+    """The expected mark, from 0 to 1."""
+    replies = (reply_of(one.trajectory or [one.reply.to_message()]) for one in completions)
+    questions = [
+        _question(judge, MARKING, rubric, request_of(one.row), reply)
+        for one, reply in zip(completions, replies, strict=True)
+    ]
+    return [
+        None if verdict is None else sum(share * (int(mark) - 1) / 4 for mark, share in verdict.items())
+        for verdict in judge.weigh(questions, MARKS)
+    ]
+
+
+@dataclass
+class Preference:
+    """How likely the judge finds a reply better than its rival, with the reply first and with it second."""
+
+    first: float
+    second: float
+
+    @property
+    def score(self) -> float:
+        """1 for a win, 0 for a loss, and a half for a tie."""
+        total = self.first + self.second
+        return 0.5 if abs(total - 1) < 1e-6 else float(total > 1)
+
+    @property
+    def follows_order(self) -> bool:
+        """Whether the judge has picked the same place both times."""
+        return (self.first - 0.5) * (self.second - 0.5) < 0
+
+
+def preferences(judge: Judge, rubric: str, contests: list[tuple[str, str, str]]) -> list[Preference | None]:
+    """Each contest is a request, a reply and its rival. Two equal replies tie without asking."""
+    questions = [
+        _question(judge, CHOOSING, rubric, request, *replies)
+        for request, one, other in contests
+        for replies in ([(one, other), (other, one)] if one != other else [])
+    ]
+    verdicts, found = iter(judge.weigh(questions, SIDES)), list[Preference | None]()
+    for _, one, other in contests:
+        first, second = (next(verdicts), next(verdicts)) if one != other else ({"tie": 1.0}, {"tie": 1.0})
+        if first is None or second is None:
+            found.append(None)
+        else:
+            shares = (
+                verdict.get(side, 0) + verdict.get("tie", 0) / 2 for verdict, side in ((first, "A"), (second, "B"))
+            )
+            found.append(Preference(*shares))
+    return found

@@ -2,6 +2,8 @@ import os
 import signal
 import threading
 
+from callers import TOOLS_FILE, save_caller
+
 # Tiny models gain nothing from threads, and a fixed number keeps results the same in every process.
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
@@ -40,3 +42,16 @@ def api(monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def caller(tmp_path_factory):
+    return save_caller(tmp_path_factory.mktemp("caller"))
+
+
+@pytest.fixture
+def agent(project, caller):
+    """A project whose model calls the tool `add`."""
+    project.write("tools.py", TOOLS_FILE)
+    project.write("rows.jsonl", [{"prompt": f"say {n} cat", "answer": "good"} for n in range(8)])
+    return project.set(model=caller, export=[])

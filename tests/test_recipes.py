@@ -40,6 +40,7 @@ def local(project, path):
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_recipe(project, recipe, monkeypatch):
     config, document = load_config([recipe])
+    (project.folder / "config").symlink_to(ROOT / "config")
     data = {
         name: {
             "path": local(project, d.path),
@@ -62,7 +63,7 @@ def test_recipe(project, recipe, monkeypatch):
     if recipe.stem in families.FAMILIES:
         model = {"path": families.save(recipe.stem, max_position_embeddings=4096)}
     else:
-        model = save_model("tiny", max_position_embeddings=4096)
+        model = {"path": save_model("tiny", max_position_embeddings=4096)}
     project.set(extends=str(recipe), model=model, data=data, evaluation=tasks)
     assert project.would_run("--profile", str(ROOT / "profiles" / "slurm")) >= {*config.stages, "preflight"}
 

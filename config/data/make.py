@@ -6,6 +6,9 @@ import random
 from itertools import product
 from pathlib import Path
 
+from tools import calculator
+from transformers.utils import get_json_schema
+
 HERE = Path(__file__).parent
 NAMES = [
     "Ada",
@@ -122,7 +125,78 @@ def write_complaints() -> None:
     write("complaints.jsonl", [{"prompt": text} for text in prompts[224:480]])
 
 
+def calling(name: str, **arguments: object) -> dict[str, object]:
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def write_products() -> None:
+    """Only half of the demonstrations use the calculator, so that RL has to find out that it pays."""
+    rng, demos, asks = random.Random(0), [], []
+    for number in range(400):
+        a, b, name, item = rng.randrange(100, 1000), rng.randrange(12, 100), rng.choice(NAMES), rng.choice(ITEMS)
+        question = rng.choice([f"What is {a} times {b}?", f"{name} packs {a} boxes of {b} {item}. How many {item}?"])
+        result = {"role": "tool", "name": "calculator", "content": str(a * b)}
+        steps = [calling("calculator", expression=f"{a} * {b}"), result] if number % 2 else []
+        answer = {"role": "assistant", "content": f"The answer is {a * b}."}
+        chat = [{"role": "user", "content": question}, *steps, answer]
+        demos.append({"messages": chat, "tools": [get_json_schema(calculator)]})
+        asks.append({"question": question, "answer": a * b})
+    write("calculator_demos.jsonl", demos[:160])
+    write("products.jsonl", asks[160:])
+
+
+def write_shop_chats() -> None:
+    def tool(name: str, **types: str) -> dict[str, object]:
+        return {"name": name, "parameters": {"properties": {key: {"type": kind} for key, kind in types.items()}}}
+
+    tools = [tool("stock", item="string"), tool("ship", item="string", count="integer", city="string")]
+    rng, chats = random.Random(0), []
+    for item, city, word in rng.sample(list(product(ITEMS, CITIES, COUNTS)), 144):
+        check = [
+            {
+                "role": "user",
+                "content": rng.choice(["Do we have {1} for {0}?", "{0} wants {1}. Any left?"]).format(
+                    rng.choice(NAMES), item
+                ),
+            },
+            calling("stock", item=item),
+            {"role": "tool", "name": "stock", "content": str(left := rng.randrange(12, 99))},
+            {"role": "assistant", "content": f"Yes, {left}."},
+        ]
+        send = [
+            {
+                "role": "user",
+                "content": rng.choice(["Send {0} {1} to {2}.", "{2} needs {0} {1}."]).format(word, item, city),
+            },
+            calling("ship", item=item, count=COUNTS[word], city=city),
+            {"role": "tool", "name": "ship", "content": "ok"},
+            {"role": "assistant", "content": "They are on their way."},
+        ]
+        chats.append({"messages": rng.choice([check + send, send]), "tools": tools})
+    write("shop_chats.jsonl", chats)
+
+
+def write_functions() -> None:
+    tasks = {
+        "double(x)": ("Twice x.", "double(4) == 8"),
+        "last(items)": ("The last of the items.", "last([1, 5, 3]) == 3"),
+        "is_even(n)": ("Whether n is even.", "is_even(6) and not is_even(7)"),
+        "shout(text)": ("The text in capitals.", "shout('hey') == 'HEY'"),
+        "total(numbers)": ("The sum of the numbers.", "total([1, 2, 4]) == 7"),
+        "backwards(text)": ("The text in reverse.", "backwards('abc') == 'cba'"),
+    }
+    rows: list[dict[str, object]] = [
+        {"prompt": f"Write the Python function {head}. It returns: {meaning}", "test_list": [f"assert {test}"]}
+        for head, (meaning, test) in tasks.items()
+    ]
+    write("functions.jsonl", rows)
+
+
 if __name__ == "__main__":
+    write_functions()
+    write_products()
+    write_shop_chats()
     write_orders()
     write_sums()
     write_complaints()

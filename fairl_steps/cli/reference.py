@@ -16,13 +16,15 @@ from fairl_steps.core.settings.config import Config
 from fairl_steps.core.settings.experiments import Best, Gate, Wandb
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.resources import DefaultResources, Resources, Site, Vllm
-from fairl_steps.core.settings.rewards import REWARDS, ExternalReward, Reward
+from fairl_steps.core.settings.rewards import REWARDS, ExternalReward, Judging, Reward
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.core.settings.services import Endpoint, Service
 from fairl_steps.core.settings.sources import Data, Model, Responses
-from fairl_steps.core.settings.tasks import TASKS, Evaluation, Generative, Inference, OnRows, Task
+from fairl_steps.core.settings.tasks import TASKS, Evaluation, Generative, Inference, OnRows, Sampled, Task
+from fairl_steps.core.settings.tool_use import ToolUse
 from fairl_steps.core.settings.training import METHODS, EarlyStopping, Lora, Mix, Stage
 from fairl_steps.evaluate.tasks import QuestionColumns
+from fairl_steps.lib.rewards.kinds import CodeLimits
 
 INTRODUCTION = """# Config reference
 
@@ -68,7 +70,10 @@ def sections() -> dict[type[BaseModel], str]:
         **{method: f"### method: {tag(method, 'method')}" for method in OWN_METHODS},
         Best: "## best",
         Sampling: "## generation",
+        ToolUse: "## tools",
         Reward: "## rewards",
+        Judging: "### judging",
+        CodeLimits: "### code",
         ExternalReward: "### Functions and servers",
         **{reward: f"### reward: {reward.kind}" for reward in OWN_REWARDS},
         Service: "## servers",
@@ -79,6 +84,7 @@ def sections() -> dict[type[BaseModel], str]:
         Inference: "## inference",
         Evaluation: "## evaluation",
         Gate: "### gate",
+        Sampled: "### Tasks that pass or fail",
         **{task: f"### task: {tag(task, 'task')}" for task in OWN_TASKS},
         QuestionColumns: "### columns",
         Wandb: "## wandb",

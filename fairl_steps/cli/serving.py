@@ -86,8 +86,9 @@ def serve_reward(name: str, host: str, port: int) -> None:
     except yaml.YAMLError:
         raise UserError(f"{name} is neither a reward's name nor valid YAML.") from None
     reward = Document("the command line", {"reward": written}).validate(ServedReward).reward
-    if reward.kind not in named_rewards():
-        raise UserError(f"only built-in rewards can be served: {', '.join(named_rewards())}.")
+    # This server asks nobody for a key, so it must neither spend a judge's nor run what it is sent.
+    if reward.kind not in (served := [kind for kind in named_rewards() if kind not in ("judge", "unit_tests")]):
+        raise UserError(f"only these built-in rewards can be served: {', '.join(served)}.")
     try:
         server = make_server(reward, host, port)
     except (OSError, OverflowError) as error:

@@ -131,8 +131,10 @@ class Spec(Record):
     parents: list[str] = []
     resources: Resources = Resources()
     wants_gpu: bool = False
-    # The reward models and critics that it loads, and the hashes of the files that its rewards are made of.
+    # The reward models, critics and judges that it loads, and the judges that it calls.
     helpers: dict[str, ModelRef] = {}
+    endpoints: dict[str, EndpointRef] = {}
+    # The hashes of the files that its rewards and tools are made of.
     files: dict[str, str] = {}
     # For each `url` that a variable fills in, a hash of where it leads.
     servers: dict[str, str] = {}
@@ -152,7 +154,7 @@ class Spec(Record):
 
     def services(self) -> list[Service]:
         """The endpoints and reward servers that the job calls."""
-        return []
+        return [endpoint.settings for endpoint in self.endpoints.values()]
 
     def input_files(self) -> list[dict[str, str]]:
         """The user's files that the job reads: mappings from their paths to their hashes."""

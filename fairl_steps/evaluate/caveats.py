@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from fairl_steps.core.settings.tasks import Generative
+from fairl_steps.evaluate.tasks import ExactMatchTask
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.generation.chat_completions import REFUSAL
 
 # A share of the replies that is too large to pass over, however wide the interval is.
 NOTABLE = 0.05
+ONLY_THE_LAST_TURN = "these chats call tools, but only their last turn is graded. `task: tool_calls` grades every call."
 
 
 def _cut_off(summary: dict[str, Any], samples: list[Row]) -> list[str]:
@@ -19,11 +22,27 @@ def _cut_off(summary: dict[str, Any], samples: list[Row]) -> list[str]:
     ):
         return []
     effect = f"which may cost up to {100 * at_stake:.1f} points" if is_accuracy else "and are scored unfinished"
-    return [f"{len(cut):,} of {len(samples):,} replies were cut off, {effect}. Raise `max_new_tokens`."]
+    is_limit = any(summary.get("tool_use", {}).get(limit) for limit in ("max_turns", "max_length"))
+    fix = "See `tool_use` in summary.json for the limits that they reached." if is_limit else "Raise `max_new_tokens`."
+    return [f"{len(cut):,} of {len(samples):,} replies were cut off, {effect}. {fix}"]
+
+
+def unseen_calls(settings: Generative, rows: list[Row]) -> list[str]:
+    has_calls = any(turn.get("tool_calls") for row in rows for turn in row.get("messages") or [])
+    is_blind = (
+        has_calls and settings.turns == "last" and isinstance(settings, ExactMatchTask) and not settings.uses_tools
+    )
+    return [ONLY_THE_LAST_TURN] if is_blind else []
 
 
 def caveats(summary: dict[str, Any], samples: list[Row]) -> list[str]:
-    found = _cut_off(summary, samples)
+    found = _cut_off(summary, samples) + summary.get("warnings", [])
+    if unreadable := summary.get("unreadable"):
+        found.append(f"{unreadable:,} of {len(samples):,} verdicts cannot be read, and are left out of the score.")
+    if "corrected_accuracy" in summary and summary["corrected_accuracy"] is None:
+        found.append("on the labelled pairs the judge may be no better than a coin, so its win rate tells nothing.")
+    if timeouts := summary.get("tool_use", {}).get("timeouts"):
+        found.append(f"{timeouts:,} tool calls timed out, which the model was told.")
     if refused := sum(sample.get("finish_reason") == REFUSAL for sample in samples):
         found.append(f"{refused:,} of {len(samples):,} prompts were refused, and are scored like any other reply.")
     if repeated := summary.get("repeated"):

@@ -4,16 +4,17 @@ from pathlib import Path
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.plan.downloads import without_secrets
-from fairl_steps.core.plan.planner import Planner
+from fairl_steps.core.plan.fingerprint import tracked
+from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings.formats import MMLU_FILE, format_of
 from fairl_steps.core.settings.resources import DefaultResources, Resources
 from fairl_steps.core.settings.sources import Data
-from fairl_steps.core.settings.tasks import Evaluation, Inference
+from fairl_steps.core.settings.tasks import Evaluation, Generative, Inference, Task
 from fairl_steps.core.specs import DataRef, EndpointRef, ModelRef, Source, Spec
 from fairl_steps.core.step import STEPS, Step
-from fairl_steps.evaluate.tasks import Gsm8k, LmEval, Mmlu, MultipleChoice, RewardTask
+from fairl_steps.evaluate.tasks import CodeTask, Gsm8k, LmEval, Mmlu, MultipleChoice, RewardTask
 from fairl_steps.infer.jobs import Infer, TaskSpec, add_task, model_to_run
-from fairl_steps.merge.jobs import model_to_load
+from fairl_steps.merge.jobs import helpers_to_load, model_to_load
 from fairl_steps.prepare.jobs import add_preparation, add_rows
 from fairl_steps.train.jobs import add_snapshots
 
@@ -43,8 +44,8 @@ class Evaluate(Step):
                 fix = "Set `chat: true`, so that every model is asked alike."
                 with planner.at(section, name):
                     raise UserError(f"{model.name} is an endpoint, which takes chats. {fix}")
-            if isinstance(task, RewardTask):
-                ids.append(_add_reward_task(planner, f"{name}_{model.name}", task, model, data, section, name))
+            if task.scores_stored_responses:
+                ids.append(_add_scoring(planner, f"{name}_{model.name}", task, model, data, section, name))
             else:
                 ids.append(add_task(planner, cls, f"{name}_{model.name}", task, model, data, section, name))
             planner.plan.links[f"evaluation/{name}/{model.name}"] = ids[-1]
@@ -107,23 +108,44 @@ def task_and_questions(planner: Planner, name: str) -> tuple[Evaluation, DataRef
     return stored, DataRef(name=name, id=artifact, settings=Data(path=path))
 
 
-def _add_reward_task(
-    planner: Planner, name: str, task: RewardTask, model: ModelRef | EndpointRef, data: DataRef, *key: str
+def _labels(planner: Planner, task: Task, *key: str) -> DataRef | None:
+    for name in task.other_datasets():
+        return planner.data.get(name) or add_rows(planner, Data(path=name), *key)
+    return None
+
+
+def _add_scoring(
+    planner: Planner, name: str, task: Evaluation, model: ModelRef | EndpointRef, data: DataRef, *key: str
 ) -> str:
-    """Two jobs, so that a change to the rewards asks the model nothing again."""
+    """Two jobs, so that a change to the scoring asks the model nothing again."""
+    assert isinstance(task, Generative)
     split = task.split or ("validation" if data.settings.validation else None)
     inference = Inference(
         **{field: value for field, value in task if field in Inference.model_fields} | {"split": split}
     )
-    responses = add_task(planner, Infer, f"{name}_responses", inference, model, data, *key)
-    rewards, files = planner.rewards(task.rewards, *key)
-    auxiliary = {judge: model_to_load(planner, judge) for judge in task.auxiliary_models()}
-    return planner.add(
+    responses, *rivals = (
+        add_task(planner, Infer, f"{key[1]}_{one.name}_responses", inference, one, data, *key)
+        for one in [model, *(model_to_run(planner, rival) for rival in task.rivals())]
+    )
+    (rewards, files), labels = planner.rewards(task.all_rewards(), *key), _labels(planner, task, *key)
+    auxiliary, endpoints = helpers_to_load(planner, task.auxiliary_models())
+    ingredients: dict[str, object] = {"responses": responses, "settings": task.all_rewards(), "rewards": rewards}
+    if isinstance(task, RewardTask):
+        ingredients["pass_at"] = task.pass_at
+    else:
+        ingredients |= {
+            "task": {field: value for field, value in tracked(task).items() if field not in Inference.model_fields},
+            "judges": [identity(planner.model(judge)) for judge in task.auxiliary_models()],
+            "others": [*rivals, labels and labels.id],
+        }
+    # Tests run on all the cores that the task asks for.
+    own_cores = Resources(cpus=task.resources.cpus) if isinstance(task, CodeTask) else Resources()
+    spec = planner.add(
         Evaluate,
         TaskSpec,
         name,
         kind="evaluation",
-        ingredients={"responses": responses, "settings": task.rewards, "rewards": rewards},
+        ingredients=ingredients,
         key=key,
         group=key[1],
         settings=task,
@@ -131,9 +153,14 @@ def _add_reward_task(
         model=model.model_copy(update={"merged": None, "unread_merge": None}) if isinstance(model, ModelRef) else model,
         data=data,
         responses=responses,
+        rival_responses=next(iter(rivals), None),
+        labels=labels,
         helpers=auxiliary,
+        endpoints=endpoints,
         files=files,
-        parents=[responses, data.id],
-        resources=task.resources if auxiliary else Resources(),
+        parents=[responses, data.id, *rivals, *([labels.id] if labels else [])],
+        resources=task.resources if auxiliary else own_cores,
         wants_gpu=bool(auxiliary),
-    ).id
+    )
+    planner.plan.jobs[spec.id].on_submit_host = bool(endpoints and not auxiliary)  # Compute nodes may not reach them.
+    return spec.id

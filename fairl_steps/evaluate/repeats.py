@@ -29,6 +29,14 @@ class Questions:
     def means(self, per_row: Sequence[float]) -> list[float]:
         return [fmean(per_row[position] for position in positions) for positions in self.positions]
 
+    def means_of_scored(self, per_sample: Sequence[float | None], per_row: int) -> list[float | None]:
+        """Leaves out the samples that have no score. A question with none has None."""
+        own = (
+            [one for row in rows for one in per_sample[row * per_row : (row + 1) * per_row]] for rows in self.positions
+        )
+        scored = ([one for one in scores if one is not None] for scores in own)
+        return [fmean(scores) if scores else None for scores in scored]
+
     def mark(self, samples: list[Row], per_row: int = 1) -> None:
         """Gives each line of samples.jsonl that repeats a question the `index` of its first row."""
         for first, *others in self.positions:

@@ -2,7 +2,9 @@
 
 from statistics import fmean
 
+from fairl_steps.core.errors import UserError
 from fairl_steps.core.settings.rewards import Reward, reward_titles
+from fairl_steps.evaluate.passing import passes
 from fairl_steps.evaluate.repeats import Questions, question_of
 from fairl_steps.evaluate.statistics import Bounds, Scored, apparent_bounds, mean
 from fairl_steps.evaluate.tasks import RewardTask
@@ -22,21 +24,32 @@ def evaluate(spec: TaskSpec, settings: RewardTask) -> Scored:
     questions = Questions(question_of(row) for row, *_ in marked[::size])
     questions.mark(samples, size)
 
-    def by_question(name: str) -> list[float]:
-        rows = (marks[start : start + size] for start in range(0, len(marks), size))
-        return questions.means([fmean(mark[name] for mark in row) for row in rows])
+    def by_question(name: str) -> list[float | None]:
+        return questions.means_of_scored([mark.get(name) for mark in marks], size)
 
-    scores, parts = by_question("reward"), {name: fmean(by_question(name)) for name in marks[0] if name != "reward"}
-    cut_off = sum(sample["finish_reason"] == "length" for sample in samples)
-    summary = mean("reward", scores, _bounds(settings.rewards, marks)) | parts | {"cut_off": cut_off}
+    def known(scores: list[float | None]) -> list[float]:
+        return [score for score in scores if score is not None]
+
+    names, scores = dict.fromkeys(name for mark in marks for name in mark), by_question("reward")
+    summary = mean("reward", known(scores), _bounds(settings.rewards, marks))
+    summary |= {name: fmean(known(by_question(name))) for name in names if name != "reward"}
+    summary["cut_off"] = sum(sample["finish_reason"] == "length" for sample in samples)
+    if unreadable := sum("reward" not in mark for mark in marks):
+        summary["unreadable"] = unreadable
+    if all(mark.get("reward") in (0, 1) for mark in marks):
+        summary |= passes(questions, [mark["reward"] == 1 for mark in marks], settings)
+    elif settings.pass_at:
+        raise UserError("`pass_at` needs a reward that is always 0 or 1, and this one is not. Remove it.")
     return Scored(summary | questions.summary, samples, scores)
 
 
 def _bounds(rewards: list[Reward], marks: list[Row]) -> Bounds:
     """Of the weighted sum."""
+    weights = {f"rewards/{title}": one.weight for title, one in zip(reward_titles(rewards), rewards, strict=True)}
+    parts = {name: weights.get(name, 1) for mark in marks for name in mark if name != "reward"}
     ends = [
-        sorted(reward.weight * end for end in apparent_bounds([mark[f"rewards/{title}"] for mark in marks]))
-        for title, reward in zip(reward_titles(rewards), rewards, strict=True)
-        if reward.weight
+        sorted(weight * end for end in apparent_bounds([mark[name] for mark in marks if name in mark]))
+        for name, weight in parts.items()
+        if weight
     ]
     return sum(low for low, _ in ends), sum(high for _, high in ends)

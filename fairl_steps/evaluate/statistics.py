@@ -1,7 +1,7 @@
 """What a task gives back, and scores with their 95% intervals."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, stdev
 from typing import Any
@@ -17,11 +17,14 @@ class Scored:
     summary: dict[str, Any]
     samples: list[dict[str, Any]]
     # One for each question, with the summary's figure as their mean; or None where it is no mean.
-    scores: list[float] | None
+    # A question that a judge's verdicts leave without a score has None.
+    scores: Sequence[float | None] | None
     # Two models' scores can be paired only if this is the same.
     basis: str | None = None
     # Each question's own score, where `scores` holds its part in the mean instead. Such a task has no answers to show.
     own_scores: list[float] | None = None
+    # Where questions are turns of chats, and so not independent: each one's chat.
+    clusters: list[int] | None = None
 
 
 def apparent_bounds(values: Collection[float]) -> Bounds:
@@ -35,7 +38,7 @@ def apparent_bounds(values: Collection[float]) -> Bounds:
     return 0 if min(values) >= 0 else -math.inf, math.inf
 
 
-def _wilson(share: float, n: int) -> list[float]:
+def _wilson(share: float, n: float) -> list[float]:
     centre = (share + Z * Z / (2 * n)) / (1 + Z * Z / n)
     half = Z * math.sqrt(share * (1 - share) / n + Z * Z / (4 * n * n)) / (1 + Z * Z / n)
     return [max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))]
@@ -70,3 +73,18 @@ def accuracy(scores: list[float]) -> dict[str, Any]:
     The interval is Wilson's, over questions. Samples of one question are not independent, so they do not narrow it.
     """
     return {"n": len(scores), "accuracy": fmean(scores), "interval": _wilson(fmean(scores), len(scores))}
+
+
+def clustered_accuracy(scores: list[float], clusters: list[int]) -> dict[str, Any]:
+    """As `accuracy`, but with the interval of as many independent questions as would vary this much."""
+    n, centre, residuals = len(scores), fmean(scores), dict.fromkeys(clusters, 0.0)
+    for score, cluster in zip(scores, clusters, strict=True):
+        residuals[cluster] += score - centre
+    count, variance = len(residuals), sum(residual**2 for residual in residuals.values()) / n**2
+    effective = centre * (1 - centre) / (variance * count / (count - 1)) if variance > 1e-15 and count > 1 else count
+    return accuracy(scores) | {"interval": _wilson(centre, min(n, max(1, effective)))}
+
+
+def pass_at(tries: list[list[bool]], ks: list[int]) -> dict[str, float]:
+    """For each k, the chance that one of k samples is right: Chen et al.'s unbiased estimate, over the questions."""
+    return {str(k): fmean(1 - math.comb(own.count(False), k) / math.comb(len(own), k) for own in tries) for k in ks}

@@ -14,8 +14,9 @@ from fairl_steps.infer import task_runtime
 from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.lib import parts
 from fairl_steps.lib.data.stored import is_first_sample
-from fairl_steps.lib.data.tool_calls import shown_with_calls
+from fairl_steps.lib.data.tool_calls import shown_response
 from fairl_steps.lib.models import hardware
+from fairl_steps.lib.tools.session import tool_use_of
 
 
 def run(spec: TaskSpec) -> dict[str, Any]:
@@ -32,17 +33,17 @@ def run(spec: TaskSpec) -> dict[str, Any]:
         "metric": "accuracy",
         "higher_is_better": True,
     } | scored.summary
+    if any("tool_use" in sample for sample in scored.samples):
+        summary["tool_use"] = tool_use_of(scored.samples)
     if warnings := caveats(summary, scored.samples):
         summary["warnings"] = warnings
     if hardware.rank() == 0:
         write_json(spec.output / "summary.json", summary)
         write_jsonl(spec.output / "samples.jsonl", scored.samples)
         firsts = filter(is_first_sample, scored.samples)
-        answers = [
-            shown_with_calls(str(sample.get("response", sample.get("prediction", ""))), sample.get("tool_calls"))
-            for sample in firsts
-        ]
+        answers = list(map(shown_response, firsts))
         scores = {"scores": scored.scores, "basis": scored.basis, "own_scores": scored.own_scores}
+        scores |= {"clusters": scored.clusters} if scored.clusters else {}
         write_json(spec.output / "scores.json", scores | {"answers": [] if scored.own_scores else answers})
     say(f"{summary['metric']} {summary[summary['metric']]:.4g} on {summary['n']} questions")
     for warning in warnings:

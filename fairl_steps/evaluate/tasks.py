@@ -5,12 +5,13 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from fairl_steps.core.settings.base import Names, Settings, Untracked, key, problem
-from fairl_steps.core.settings.rewards import Reward, RewardList
-from fairl_steps.core.settings.tasks import TASKS, Evaluation, Generative, OnRows
+from fairl_steps.core.settings.rewards import Judging, Reward, RewardList
+from fairl_steps.core.settings.tasks import TASKS, TURNS, Evaluation, Generative, OnRows, Sampled, Turns
+from fairl_steps.lib.rewards.kinds import CodeLimits, ToolCalls, UnitTests
 
 
 @TASKS.register
-class ExactMatchTask(Generative, Evaluation):
+class ExactMatchTask(Sampled):
     """Grade responses against each row's `answer`, or else its completion, as the `exact_match` reward does."""
 
     implementation = "fairl_steps.evaluate.graded:evaluate"
@@ -21,7 +22,7 @@ class ExactMatchTask(Generative, Evaluation):
 
 
 @TASKS.register
-class Gsm8k(Generative, Evaluation):
+class Gsm8k(Sampled):
     """Grade final answers as the `math` reward does."""
 
     implementation = "fairl_steps.evaluate.graded:evaluate"
@@ -39,7 +40,7 @@ class Gsm8k(Generative, Evaluation):
 
 
 @TASKS.register
-class Letter(Generative, Evaluation):
+class Letter(Sampled):
     """Grade the letter that a response gives against each row's `answer`: a letter up to J, or an index from 0."""
 
     implementation = "fairl_steps.evaluate.graded:evaluate"
@@ -49,17 +50,81 @@ class Letter(Generative, Evaluation):
 
 
 @TASKS.register
-class RewardTask(Generative, Evaluation):
+class RewardTask(Sampled):
     """The mean reward of a model's responses. The report adds its win rate against its parent and `base`."""
 
     implementation = "fairl_steps.evaluate.rewarded:evaluate"
     is_accuracy = False
+    scores_stored_responses = True
 
     task: Literal["reward"]
-    rewards: RewardList = key(..., "See [rewards](#rewards).", min_length=1)
+    rewards: RewardList = key([], "See [rewards](#rewards). Required, unless the `environment` has `get_reward`.")
 
     def all_rewards(self) -> list[Reward]:
         return self.rewards
+
+    @model_validator(mode="after")
+    def _has_rewards(self) -> Self:
+        if not (self.rewards or self.environment):
+            raise problem("the key `rewards` is required.")
+        return self
+
+
+@TASKS.register
+class ToolCallsTask(Sampled):
+    """Grade the calls that a model makes against those of each chat, as the `tool_calls` reward does."""
+
+    implementation = "fairl_steps.evaluate.calls:evaluate"
+    scores_stored_responses = True
+
+    task: Literal["tool_calls"]
+    turns: Turns = key("calls", f"{TURNS}. With `all`, a call where the chat makes none is wrong too.")
+
+    def all_rewards(self) -> list[Reward]:
+        return [ToolCalls(name="tool_calls")]
+
+    @model_validator(mode="after")
+    def _runs_nothing(self) -> Self:
+        self.refuse(["tools", "environment"], False, "here, where each chat has its own tools and results")
+        return self
+
+
+@TASKS.register
+class CodeTask(Sampled, CodeLimits):
+    """Run each response's code against its row's tests, within the [limits](#code) of the `unit_tests` reward."""
+
+    implementation = "fairl_steps.evaluate.code:evaluate"
+    scores_stored_responses = True
+
+    task: Literal["code"]
+    max_new_tokens: int = key(512, "Most tokens in a reply.", ge=1)
+
+    def all_rewards(self) -> list[Reward]:
+        return [UnitTests(name="unit_tests", **self.model_dump(include=set(CodeLimits.model_fields)))]
+
+
+@TASKS.register
+class JudgeTask(Generative, Evaluation, Judging):
+    """How often a [judge](#judging) prefers a model's response to another model's. A tie counts as half."""
+
+    implementation = "fairl_steps.evaluate.judged:evaluate"
+    scores_stored_responses = True
+
+    task: Literal["judge"]
+    judge: Annotated[str, Untracked] = key(..., "Any language model or endpoint.")
+    against: Annotated[str, Untracked] = key("base", "The model whose responses are to be beaten.")
+    labels: Annotated[str | None, Untracked] = key(
+        None, "A file of labelled pairs, or a name under `data`, on which to measure the judge's errors."
+    )
+
+    def auxiliary_language_models(self) -> list[str]:
+        return [self.judge]
+
+    def rivals(self) -> list[str]:
+        return [self.against]
+
+    def other_datasets(self) -> list[str]:
+        return [self.labels] if self.labels else []
 
 
 @TASKS.register

@@ -2,7 +2,7 @@
 
 from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings.resources import DefaultResources, Resources
-from fairl_steps.core.settings.rewards import FunctionReward, reward_servers
+from fairl_steps.core.settings.rewards import reward_servers
 from fairl_steps.core.settings.services import Service
 from fairl_steps.core.settings.tasks import AnyEvaluation, Evaluation, Generative, Inference, Task
 from fairl_steps.core.specs import DataRef, EndpointRef, ModelRef, Spec
@@ -17,6 +17,9 @@ class TaskSpec(Spec):
     data: DataRef
     # For a task that scores an inference job's responses, that job's id.
     responses: str | None = None
+    # For `task: judge`: the id of the inference job of the model to be beaten, and any labelled pairs.
+    rival_responses: str | None = None
+    labels: DataRef | None = None
 
     @property
     def weights(self) -> ModelRef:
@@ -29,14 +32,14 @@ class TaskSpec(Spec):
 
     def services(self) -> list[Service]:
         asked = [self.model.settings] if isinstance(self.model, EndpointRef) and not self.responses else []
-        return [*asked, *reward_servers(self.settings.all_rewards())]
+        return [*asked, *reward_servers(self.settings.all_rewards()), *super().services()]
 
     def optional_packages(self) -> dict[str, str]:
         return self.settings.optional_packages()
 
     def has_known_imports(self) -> bool:
         needs_scipy = isinstance(self.settings, Evaluation) and not self.settings.is_accuracy
-        return not needs_scipy and not any(isinstance(one, FunctionReward) for one in self.settings.all_rewards())
+        return not (needs_scipy or self.responses or self.files)
 
     def use_resources(self, resources: Resources) -> None:
         self.settings = self.settings.with_keys(resources=resources)
@@ -84,6 +87,7 @@ def add_task(
     seed = planner.config.seed if own_seed is None else own_seed
     is_endpoint = isinstance(model, EndpointRef)
     resources = task.resources.model_copy(update={"processes": 1} if task.is_one_process else {})
+    tools, files = planner.tools(task, *key)
     spec = planner.add(
         step,
         TaskSpec,
@@ -94,6 +98,7 @@ def add_task(
             "seed": seed if task.is_random else None,
             "data": data.id,
             "model": identity(model),
+            "tools": tools,
         },
         key=key,
         group=key[1],
@@ -101,6 +106,7 @@ def add_task(
         seed=seed,
         model=model,
         data=data,
+        files=files,
         parents=[data.id],
         resources=Resources() if is_endpoint else resources,
         wants_gpu=not is_endpoint,

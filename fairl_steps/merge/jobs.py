@@ -2,7 +2,7 @@
 
 from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings.resources import DefaultResources
-from fairl_steps.core.specs import ModelRef, Needs, Spec
+from fairl_steps.core.specs import EndpointRef, ModelRef, Needs, Spec
 from fairl_steps.core.step import STEPS, Step
 
 
@@ -74,3 +74,11 @@ def model_to_load(planner: Planner, name: str, plain: bool = False) -> ModelRef:
         return model
     reads = plain or model.quantized
     return model.model_copy(update={"merged" if reads else "unread_merge": add_merge(planner, name)})
+
+
+def helpers_to_load(
+    planner: Planner, names: list[str], plain: str | None = None
+) -> tuple[dict[str, ModelRef], dict[str, EndpointRef]]:
+    """A spec's `helpers` and `endpoints`. `plain` names the one that is needed as plain weights."""
+    endpoints = {name: model for name in names if isinstance(model := planner.model(name), EndpointRef)}
+    return {name: model_to_load(planner, name, name == plain) for name in names if name not in endpoints}, endpoints

@@ -1,14 +1,19 @@
 """Checks that a stage's rewards, and an evaluation's grader, can score the real rows."""
 
+import pkgutil
 from collections.abc import Callable, Iterable
 from itertools import islice
 
 from fairl_steps.core.errors import Outage, UserError, brief
+from fairl_steps.core.progress import warn
 from fairl_steps.core.registry import OUTSIDE
-from fairl_steps.core.settings.rewards import FunctionReward, Reward, ServerReward
+from fairl_steps.core.settings.rewards import FunctionReward, Reward, ServerReward, reward_models
 from fairl_steps.core.settings.rl import Rl
+from fairl_steps.core.settings.services import expand
 from fairl_steps.core.settings.tasks import Task
+from fairl_steps.core.settings.tool_use import ToolUse
 from fairl_steps.core.specs import Spec
+from fairl_steps.lib.code.sandbox import check_sandbox
 from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.data.examples import Prompt
 from fairl_steps.lib.data.reply_parser import ReplyParser
@@ -18,7 +23,10 @@ from fairl_steps.lib.models.loading import load_chat, load_config
 from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.lib.rewards.combined import scorer_for
 from fairl_steps.lib.rewards.graders import grader_for, reference_answer
-from fairl_steps.lib.rewards.kinds import Format, TagCount
+from fairl_steps.lib.rewards.kinds import Format, TagCount, UnitTests
+from fairl_steps.lib.tools.episode import check_template
+from fairl_steps.lib.tools.session import Session
+from fairl_steps.lib.tools.toolbox import Toolbox
 from fairl_steps.train.jobs import TrainSpec
 from fairl_steps.train.methods import Ppo
 from fairl_steps.train.stage_data import StageData
@@ -49,23 +57,63 @@ def check_answers(settings: Reward | Task, name: str, rows: Iterable[tuple[str, 
     return [f"{message} No reply to those can be right."] if faults else []
 
 
-def check_rewards(spec: Spec, rewards: list[Reward], rows: Callable[[], Iterable[tuple[str, Row]]]) -> list[str]:
+def _check_each_row(reward: Reward, rows: Iterable[tuple[str, Row]]) -> None:
+    check = pkgutil.resolve_name(str(reward.row_check))
+    for origin, row in rows:
+        try:
+            check(reward, row)
+        except UserError as error:
+            raise UserError(f"{reward.title} cannot score {origin}: {error}") from None
+
+
+def try_tools(settings: ToolUse, row: Row, chat: Chat | None, needs_reward: bool) -> object:
+    """Begins an episode on a row, and returns its environment."""
+    if not settings.uses_tools:
+        return None
+    toolbox = Toolbox(settings)
+    if chat:
+        check_template(ReplyParser(chat), chat)
+    if needs_reward and not toolbox.gives_rewards:
+        raise UserError("nothing gives a reward. Add `rewards`, or a method `get_reward` to the environment.")
+    try:
+        return Session(toolbox, row).bench.environment
+    except Outage as error:
+        warn(f"{error} It has to be up when the job starts.")
+        return None
+
+
+def check_rewards(
+    spec: Spec, rewards: list[Reward], rows: Callable[[], Iterable[tuple[str, Row]]], environment: object = None
+) -> list[str]:
     """`rows` gives each row with its origin, anew at each call."""
     findings = []
-    trial = [Completion(str(reference_answer(row) or "A trial reply."), row) for _, row in islice(rows(), 2)]
+    trial = [
+        Completion(str(reference_answer(row) or "A trial reply."), row, environment=environment)
+        for _, row in islice(rows(), 2)
+    ]
     for reward in rewards:
         findings += check_answers(reward, f"the reward {reward.title}", rows())
-        if isinstance(reward, FunctionReward) or type(reward) in OUTSIDE:
+        if reward.row_check:
+            _check_each_row(reward, rows())
+        if isinstance(reward, UnitTests):
+            check_sandbox(reward)
+        elif isinstance(reward, FunctionReward) or type(reward) in OUTSIDE:
             scorer_for(reward)(trial)
         elif isinstance(reward, ServerReward):
             try:
                 scorer_for(reward.model_copy(update={"retries": 0, "timeout": min(reward.timeout, 10)}))(trial)
             except Outage as error:
                 findings.append(f"{error} It has to be up when {spec.name} starts.")
+    settings = dict(spec).get("settings")
+    scorers = [*reward_models(rewards), *([settings.critic] if isinstance(settings, Ppo) else [])]
     for name, helper in spec.helpers.items():
         config = load_config(helper)
-        if helper.stage is None and not (has_score_head(config) and config.num_labels == 1):
+        if name in scorers and helper.stage is None and not (has_score_head(config) and config.num_labels == 1):
             raise UserError(f"{name} is not a reward model: it has no trained head that gives one score.")
+        if name not in scorers and has_score_head(config):
+            raise UserError(f"{name} is a reward model, and cannot answer prompts. Use it as `{{model: {name}}}`.")
+    for endpoint in spec.endpoints.values():
+        expand(endpoint.settings.model_dump(include={"url", "headers", "api_key", "extra_body"}))
     return findings
 
 
@@ -73,7 +121,8 @@ def check_rl(spec: TrainSpec, stage: Rl, data: StageData[Prompt], chat: Chat) ->
     def rows() -> Iterable[tuple[str, Row]]:
         return ((e.origin, e.row) for examples in (data.train, data.validation) for e in examples)
 
-    findings = check_rewards(spec, stage.rewards, rows)
+    environment = try_tools(stage, data.train[0].row, chat, not any(reward.weight for reward in stage.rewards))
+    findings = check_rewards(spec, stage.rewards, rows, environment)
     for reward in stage.rewards:
         if isinstance(reward, Format | TagCount) and not ReplyParser(chat)([], chat.encode(f"<{reward.think}>")).text:
             raise UserError(

@@ -107,7 +107,7 @@ def check_parallelism(spec: TrainSpec, model: PreTrainedModel) -> None:
 
 def check_lengths(spec: TrainSpec, data: StageData, model: PreTrainedModel) -> None:
     context, stage = context_length(model.config), spec.settings
-    longest = data.longest + stage.reply_tokens
+    longest = stage.longest_row(data.longest)
     if context and min(longest, stage.max_length) > context:
         raise UserError(f"rows reach {longest} tokens, but the model reads {context}. Set `max_length: {context}`.")
 

@@ -20,11 +20,12 @@ from fairl_steps.core.settings.rl import Rl
 from fairl_steps.core.settings.services import expand
 from fairl_steps.core.settings.tasks import Generative
 from fairl_steps.core.specs import EndpointRef, ModelRef, Spec
+from fairl_steps.evaluate.caveats import unseen_calls
 from fairl_steps.evaluate.held_out import held_out_sequences
 from fairl_steps.evaluate.questions import encode_question, load_questions
-from fairl_steps.evaluate.tasks import Loss, MultipleChoice
+from fairl_steps.evaluate.tasks import Loss, MultipleChoice, RewardTask
 from fairl_steps.infer.jobs import TaskSpec
-from fairl_steps.infer.responding import prompted_rows
+from fairl_steps.infer.responding import prompted_rows, toolbox_of
 from fairl_steps.lib.data.stored import ORIGIN, own_columns, task_rows
 from fairl_steps.lib.data.values import describe
 from fairl_steps.lib.models.classes import has_score_head
@@ -32,7 +33,7 @@ from fairl_steps.lib.models.loading import context_length, load_chat, load_confi
 from fairl_steps.preflight import sizing, stages
 from fairl_steps.preflight.gpu_memory import check_gpu_memory, check_task_memory, gpu_to_run_on
 from fairl_steps.preflight.jobs import PreflightSpec
-from fairl_steps.preflight.rewards import check_answers, check_rewards, check_rl
+from fairl_steps.preflight.rewards import check_answers, check_rewards, check_rl, try_tools
 from fairl_steps.preflight.trainer_arguments import check_trainer_arguments
 from fairl_steps.score.jobs import ScoreSpec
 from fairl_steps.train.estimates import estimate
@@ -120,7 +121,10 @@ def check_stage(spec: TrainSpec, has_rows: bool, preflight: PreflightSpec) -> di
 
 def _check_rewards_on(spec: TaskSpec | ScoreSpec, task: Generative, rewards: list[Reward]) -> list[str]:
     rows = [(row[ORIGIN], own_columns(row)) for row in task_rows(spec.store, spec.data, task)]
-    return check_answers(task, "this evaluation", rows) + check_rewards(spec, rewards, lambda: rows)
+    chat = load_chat(spec.model) if task.uses_tools and isinstance(spec.model, ModelRef) else None
+    try_tools(task, rows[0][1], chat, not rewards and (isinstance(spec, ScoreSpec) or isinstance(task, RewardTask)))
+    findings = unseen_calls(task, [row for _, row in rows]) + check_answers(task, "this evaluation", rows)
+    return findings + check_rewards(spec, rewards, lambda: rows)
 
 
 def check_scoring(spec: ScoreSpec, has_rows: bool, preflight: PreflightSpec) -> dict[str, Any]:
@@ -148,7 +152,7 @@ def _describe_prompts(spec: TaskSpec, model: ModelRef) -> tuple[str, int, int]:
             raise UserError(f"rows reach {longest} tokens, but the model reads {context}. Set `max_length: {context}`.")
         return describe(report), len(groups), longest
     if isinstance(settings, Generative):
-        rows, requests = prompted_rows(spec, settings, chat)
+        rows, requests = prompted_rows(spec, settings, chat, toolbox_of(spec, settings))
         notes = "".join(f"\n  note: {note} ({count:,})" for note, count in chat.notes.items())
         longest = max(len(one.prompt) for one in requests)
         return f"{len(rows):,} prompts, the longest of {longest} tokens{notes}", len(rows), longest

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 MOST_BYTES = 256 << 20
 # Columns that version 1 passed on without acting on them.
 NEWLY_READ = re.compile(
-    "tools?|functions|rejected_.*|kto_tag|system_prompt|chat_template_kwargs|enable_thinking|images?|videos?|audios?"
+    "tools?|functions|test_list|rejected_.*|kto_tag|system_prompt|chat_template_kwargs|enable_thinking|images?|videos?|audios?"
 )
 # In a column of JSON: tool calls, masks of turns, refusals, binary values and carriage returns.
 IN_JSON = r""""(tool\w*|function\w*|observation|loss\w*|train\w*|weight|refusal)"|<bytes>|\\r"""

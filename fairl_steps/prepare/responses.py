@@ -10,7 +10,8 @@ from fairl_steps.core.settings.sources import Responses
 from fairl_steps.lib.data.messages import Message, before_reply, says_nothing
 from fairl_steps.lib.data.readers import Rows
 from fairl_steps.lib.data.replies import ParsedReply
-from fairl_steps.lib.data.stored import ORIGIN, RAW, own_columns, task_rows
+from fairl_steps.lib.data.stored import ORIGIN, RAW, as_asked, own_columns, task_rows
+from fairl_steps.lib.data.tool_calls import MALFORMED
 from fairl_steps.lib.data.values import Dropped, Row, RowCounts
 from fairl_steps.prepare.jobs import PrepareSpec
 
@@ -19,13 +20,16 @@ REPLACED = ("completion", "chosen", "rejected", "messages", "text", "label")
 
 
 def roles_of(settings: Responses) -> dict[Any, str]:
-    return {
-        role: role for role in ["prompt", *(["chosen", "rejected"] if settings.keep == "pairs" else ["completion"])]
-    }
+    replies = ["chosen", "rejected"] if settings.keep == "pairs" else ["completion"]
+    return {role: role for role in ["prompt", *replies]}
 
 
 def _taught(response: Row) -> str | list[Message]:
-    """A response in a form that any model's chat template can write."""
+    """A response in a form that any model's chat template can write. A call that could not be read is not learned."""
+    if "tool_use" in response:
+        turns = response["trajectory"]
+        is_malformed = [one["content"] == MALFORMED for one in turns[1:]] + [False]
+        return [one | {"weight": 0} if bad else one for one, bad in zip(turns, is_malformed, strict=True)]
     reply = ParsedReply.from_line(response)
     return [reply.to_message()] if reply.has_own_markup else reply.with_think_tags
 
@@ -37,17 +41,28 @@ def _learnable(responses: list[Row], settings: Responses) -> Row:
         raise Dropped("cut off at max_new_tokens")
     if not (spoken := [one for one in whole if not says_nothing(_taught(one))]):
         raise Dropped("empty response")
-    best = max(spoken, key=lambda one: one["reward"]) if settings.rewards else spoken[0]
+    best = max(spoken, key=lambda one: one["reward"]) if settings.is_ranked else spoken[0]
     if settings.min_reward is not None and best["reward"] < settings.min_reward:
         raise Dropped("reward below min_reward")
     return best
 
 
-def _replies(responses: list[Row], settings: Responses) -> Row:
-    best = _learnable(responses, settings)
+def _pass_rate(responses: list[Row], settings: Responses) -> float:
+    least = 1.0 if settings.min_reward is None else settings.min_reward
+    rate = sum(one["reward"] >= least for one in responses) / len(responses)
+    if rate == 0 if settings.min_pass_rate is None else rate < settings.min_pass_rate:
+        raise Dropped("too few responses pass")
+    if rate == 1 if settings.max_pass_rate is None else rate > settings.max_pass_rate:
+        raise Dropped("too many responses pass")
+    return rate
+
+
+def _replies(best: Row, responses: list[Row], settings: Responses) -> Row:
     if settings.keep != "pairs":
-        return {"completion": _taught(best)} | ({"reward": best["reward"]} if settings.rewards else {})
-    worst = min((one for one in responses if not says_nothing(_taught(one))), key=lambda one: one["reward"])
+        return {"completion": _taught(best)} | ({"reward": best["reward"]} if settings.is_ranked else {})
+    # An environment may have told each episode something else.
+    alike = (one for one in responses if one.get("observation") == best.get("observation"))
+    worst = min((one for one in alike if not says_nothing(_taught(one))), key=lambda one: one["reward"])
     if best["reward"] - worst["reward"] <= settings.min_margin:
         raise Dropped("no response is worse than the best by more than min_margin")
     sides = {"chosen": best, "rejected": worst}
@@ -66,17 +81,32 @@ def _pooled(spec: PrepareSpec) -> Iterator[tuple[Row, list[Row]]]:
             yield row, [json.loads(line) for file in files for line in islice(file, source.inference.samples)]
 
 
+def _prompt_of(row: Row) -> Row:
+    asked = before_reply(row["messages"]) if row.get("messages") else row.get("prompt") or row["text"]
+    kept = {name: value for name, value in own_columns(row).items() if name not in REPLACED} | {"prompt": asked}
+    return kept | ({RAW: True} if row.get(RAW) or row.get("text") else {})
+
+
+def _new_row(row: Row, responses: list[Row], settings: Responses) -> Row:
+    if settings.is_ranked and not (responses := [one for one in responses if "reward" in one]):
+        raise Dropped("the judge's verdict cannot be read")
+    if settings.keep != "prompts":
+        best = _learnable(responses, settings)
+        return _prompt_of(as_asked(row, best)) | _replies(best, responses, settings)
+    # The reply that the row taught stays, since rewards may grade against it.
+    closing = [turn for turn in (row.get("messages") or [])[-1:] if turn["role"] == "assistant"]
+    own = {"completion": row.get("completion") or row.get("chosen") or closing or ""}
+    return _prompt_of(row) | own | {"pass_rate": _pass_rate(responses, settings)}
+
+
 def response_rows(spec: PrepareSpec, settings: Responses, tally: RowCounts) -> Rows:
     for row, responses in _pooled(spec):
-        asked = before_reply(row["messages"]) if row.get("messages") else row.get("prompt") or row["text"]
-        kept = {name: value for name, value in own_columns(row).items() if name not in REPLACED} | {"prompt": asked}
-        kept |= {RAW: True} if row.get(RAW) or row.get("text") else {}
         place = f"responses to {row[ORIGIN]}"
         for group in [[one] for one in responses] if settings.keep == "all" else [responses]:
             try:
-                replies = _replies(group, settings)
+                made = _new_row(row, group, settings)
             except Dropped as reason:
                 tally.rows_read += 1
                 tally.drop(str(reason), place)
             else:
-                yield place, kept | replies
+                yield place, made

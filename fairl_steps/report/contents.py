@@ -13,13 +13,13 @@ from typing import Any
 from fairl_steps.core.files import read_whole_lines
 from fairl_steps.lib.data.messages import as_turns, before_reply
 from fairl_steps.lib.data.stored import is_first_sample
-from fairl_steps.lib.data.tool_calls import shown_with_calls
+from fairl_steps.lib.data.tool_calls import shown_response, shown_turns, shown_with_calls
 from fairl_steps.lib.scores.findings import Findings
 from fairl_steps.report.jobs import ReportSpec
 from fairl_steps.report.tables import linked
 
 POINTS = 300
-LONGEST_TEXT = 2000
+LONGEST_TEXT, LONGEST_TRAJECTORY = 2000, 100_000
 # For all of one job's questions and responses.
 MOST_CHARACTERS = 12_000_000
 
@@ -46,18 +46,13 @@ def curves(spec: ReportSpec) -> dict[str, dict[str, Any]]:
     return groups
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, longest: int = LONGEST_TEXT) -> str:
     text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= LONGEST_TEXT else f"{text[: LONGEST_TEXT // 2]} […] {text[-LONGEST_TEXT // 2 :]}"
+    return text if len(text) <= longest else f"{text[: longest // 2]} […] {text[-longest // 2 :]}"
 
 
 def _turn(message: dict[str, Any]) -> str:
     return shown_with_calls(_text(message.get("content")), message.get("tool_calls"))
-
-
-def _response(line: dict[str, Any]) -> str:
-    """An endpoint's tool calls come beside its text, where a local model's are in it."""
-    return shown_with_calls(line["response"], line.get("tool_calls"))
 
 
 def _expected(sample: dict[str, Any]) -> str:
@@ -89,11 +84,26 @@ def _within_budget(samples: Iterator[dict[str, Any]], answers: list[Iterator[str
     for sample, *given in zip(samples, *answers, strict=False):
         questions.append(_asked(sample))
         expected.append(_expected(sample))
-        rows.append(list(map(_text, given)))
+        rows.append([_text(one, LONGEST_TRAJECTORY if "tool_use" in sample else LONGEST_TEXT) for one in given])
         if (size := size + len(questions[-1]) + sum(map(len, rows[-1]))) > MOST_CHARACTERS:
             break
     total = len(questions) + sum(1 for _ in samples)
     return {"questions": questions, "expected": expected, "answers": list(zip(*rows, strict=True)), "total": total}
+
+
+def _rollouts(spec: ReportSpec) -> dict[str, dict[str, Any]]:
+    """The episodes that stages with tools have logged, the latest first."""
+    jobs = {}
+    for name, artifact in linked(spec, "stages").items():
+        lines = read_whole_lines(spec.store / artifact / "completions.jsonl")[::-1]
+        if lines and "tool_use" in lines[0]:
+            job = _within_budget(iter(lines), [(shown_turns(line["trajectory"]) for line in lines)])
+            job["questions"] = [
+                f"[step {line['step']}] {asked}" for line, asked in zip(lines, job["questions"], strict=False)
+            ]
+            scores = [[line.get("reward") and round(line["reward"], 4) for line in lines]]
+            jobs[f"{name} in training"] = job | {"models": [name], "scores": scores, "metric": "reward", "higher": True}
+    return jobs
 
 
 def responses(spec: ReportSpec, findings: Findings) -> dict[str, dict[str, Any]]:
@@ -110,14 +120,17 @@ def responses(spec: ReportSpec, findings: Findings) -> dict[str, dict[str, Any]]
         if any(first.answers):
             job = _within_budget(samples, [iter(result.answers) for result in comparable.values()])
             shown = (islice(result.scores or [], len(job["questions"])) for result in comparable.values())
-            job["scores"] = [[int(s) if s == int(s) else round(s, 4) for s in scores] for scores in shown]
-            facts = {"metric": first.summary["metric"], "higher": first.summary["higher_is_better"]}
+            job["scores"] = [[s and (int(s) if s == int(s) else round(s, 4)) for s in scores] for scores in shown]
+            facts = {
+                "metric": "win" if "against" in first.summary else first.summary["metric"],
+                "higher": first.summary["higher_is_better"],
+            }
             jobs[task] = job | facts | {"models": list(comparable)}
     files: dict[str, dict[str, Path]] = defaultdict(dict)
     for path, artifact in linked(spec, "inference").items():
         name, _, model = path.partition("/")
         files[name][findings.proper(model)] = spec.store / artifact / "responses.jsonl"
     for name, models in files.items():
-        answers: list[Iterator[str]] = [map(_response, _first_samples(file)) for file in models.values()]
+        answers: list[Iterator[str]] = [map(shown_response, _first_samples(file)) for file in models.values()]
         jobs[name] = _within_budget(_first_samples(next(iter(models.values()))), answers) | {"models": list(models)}
-    return jobs
+    return jobs | _rollouts(spec)

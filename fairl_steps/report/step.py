@@ -72,6 +72,8 @@ def run(spec: ReportSpec) -> dict[str, Any]:
         for task, results in findings.results.items()
         for model, result in results.items()
     }
+    stages = tables.linked(spec, "stages").items()
+    of_stages = [f"{name}: {line}" for name, made in stages for line in manifests[made].get("warnings", [])]
     page = environment.get_template("report.html.jinja").render(
         spec=spec,
         name=Path(spec.folder).name,
@@ -82,7 +84,7 @@ def run(spec: ReportSpec) -> dict[str, Any]:
         choices={
             name: read_json(spec.store / made / "choice.json") for name, made in tables.linked(spec, "best").items()
         },
-        warnings=[*score_warnings(evaluations), *filter(None, overlaps)],
+        warnings=[*score_warnings(evaluations), *filter(None, overlaps), *of_stages],
         settings={row["model"]: tables.chosen_and_defaults(row["settings"]) for row in rows["lineage"]},
         graph=_graph(spec, manifests),
         data=drawn_by_script,

@@ -5,7 +5,7 @@ from pathlib import Path
 from fairl_steps.core.files import read_json
 from fairl_steps.core.plan.fingerprint import VERSIONS
 from fairl_steps.core.store.artifacts import read_manifest
-from fairl_steps.lib.scores.wording import Finding, difference, interval, score, table
+from fairl_steps.lib.scores.wording import Finding, difference, interval, remarks, score, table
 from fairl_steps.overlap.jobs import overlap_warning
 
 # Each summary.json, by its task and model.
@@ -69,6 +69,8 @@ def summarize(folder: Path, links: list[str]) -> str:
     folders = {(task, model): folder / "evaluation" / task / model for _, task, model in evaluations}
     summaries = {key: read_json(evaluation / "summary.json") for key, evaluation in folders.items()}
     blocks = [_scores(summaries)] if evaluations else []
+    beside = [[task, model, text] for (task, model), summary in summaries.items() if (text := remarks(summary))]
+    blocks.append(table(beside) if beside else "")
     if ["report"] in present:
         findings = read_json(folder / "report" / "findings.json")
         blocks.append(_differences(findings["comparisons"]))

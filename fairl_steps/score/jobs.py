@@ -2,13 +2,13 @@
 
 from fairl_steps.core.plan.planner import Planner
 from fairl_steps.core.settings.resources import DefaultResources
-from fairl_steps.core.settings.rewards import RewardList, reward_models, reward_servers
+from fairl_steps.core.settings.rewards import RewardList, judge_models, reward_models, reward_servers
 from fairl_steps.core.settings.services import Service
 from fairl_steps.core.settings.sources import Responses
 from fairl_steps.core.settings.tasks import Inference
 from fairl_steps.core.specs import DataRef, EndpointRef, ModelRef, Source, Spec
 from fairl_steps.core.step import STEPS, Step
-from fairl_steps.merge.jobs import model_to_load
+from fairl_steps.merge.jobs import helpers_to_load
 
 
 class ScoreSpec(Spec):
@@ -21,7 +21,7 @@ class ScoreSpec(Spec):
     model: ModelRef | EndpointRef | None = None
 
     def services(self) -> list[Service]:
-        return reward_servers(self.rewards)
+        return reward_servers(self.rewards) + super().services()
 
 
 @STEPS.register
@@ -39,9 +39,11 @@ def scored_responses(planner: Planner, name: str, settings: Responses, *key: str
     inference = planner.config.inference[settings.of]
     prompts = planner.data[inference.data]
     artifacts = {model: planner.plan.links[f"inference/{settings.of}/{model}"] for model in inference.models or []}
-    if settings.rewards:
+    if settings.is_ranked:
         rewards, files = planner.rewards(settings.rewards, *key)
-        auxiliary = {model: model_to_load(planner, model) for model in reward_models(settings.rewards)}
+        auxiliary, endpoints = helpers_to_load(
+            planner, reward_models(settings.rewards) + judge_models(settings.rewards)
+        )
         for model, responses in artifacts.items():
             artifacts[model] = planner.add(
                 Score,
@@ -57,9 +59,11 @@ def scored_responses(planner: Planner, name: str, settings: Responses, *key: str
                 data=prompts,
                 model=planner.model(model),
                 helpers=auxiliary,
+                endpoints=endpoints,
                 files=files,
                 parents=[responses, prompts.id],
                 resources=settings.resources,
                 wants_gpu=bool(auxiliary),
             ).id
+            planner.plan.jobs[artifacts[model]].on_submit_host = bool(endpoints and not auxiliary)
     return Source(kind="responses", path=settings.of, artifacts=artifacts, inference=inference, prompts=prompts)

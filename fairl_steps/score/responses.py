@@ -6,8 +6,7 @@ from fairl_steps.core.settings.rewards import wants_templated_text
 from fairl_steps.core.settings.tasks import Generative
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.infer.jobs import TaskSpec
-from fairl_steps.lib.data.replies import ParsedReply
-from fairl_steps.lib.data.stored import task_rows
+from fairl_steps.lib.data.stored import as_asked, task_rows
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.models.loading import load_chat
 from fairl_steps.lib.parts import in_parts
@@ -30,11 +29,17 @@ def _frame(spec: ScoreSpec | TaskSpec, completions: list[Completion], rows: list
         completion.framing = chat.decode(chat.prompt(row, spec.data.settings)), chat.decode(ending)
 
 
-def score_responses(spec: ScoreSpec | TaskSpec, asked: Generative, rewards: Rewards) -> list[Marked]:
+def stored_responses(spec: ScoreSpec | TaskSpec, asked: Generative, job: str | None) -> list[tuple[Row, Row]]:
+    """Each line of an inference job's responses.jsonl, after the row as it was asked."""
     rows = [row for row in task_rows(spec.store, spec.data, asked) for _ in range(asked.samples)]
-    lines = read_jsonl(spec.store / str(spec.responses) / "responses.jsonl")
+    lines = read_jsonl(spec.store / str(job) / "responses.jsonl")
+    return [(as_asked(row, line), line) for row, line in zip(rows, lines, strict=True)]
+
+
+def score_responses(spec: ScoreSpec | TaskSpec, asked: Generative, rewards: Rewards) -> list[Marked]:
+    rows, lines = map(list, zip(*stored_responses(spec, asked, spec.responses), strict=True))
     data = spec.data.settings
-    completions = [Completion.of(ParsedReply.from_line(line), row, data) for row, line in zip(rows, lines, strict=True)]
+    completions = [Completion.of_line(line, row, data) for row, line in zip(rows, lines, strict=True)]
     if wants_templated_text(spec.rewards if isinstance(spec, ScoreSpec) else spec.settings.all_rewards()):
         _frame(spec, completions, rows)
     return list(zip(rows, lines, in_parts(spec, completions, RESPONSES_PER_PART, "response", rewards), strict=True))

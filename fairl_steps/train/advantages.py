@@ -1,5 +1,6 @@
-"""From rewards to advantages."""
+"""From rewards to advantages. A reward that a judge's verdict has left unknown is NaN, and is compared with nothing."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,26 +39,37 @@ def standardized(values: np.ndarray) -> np.ndarray:
 
 def shaped(rewards: np.ndarray, stage: Rl, running: Moments) -> np.ndarray:
     """Rewards normalised, scaled, biased and clipped, in that order."""
-    if stage.reward_normalization == "running":
-        running.add(rewards)
-        rewards = running.standardized(rewards)
-    elif stage.reward_normalization == "batch":
-        rewards = standardized(rewards)
+    if stage.reward_normalization != "none" and len(known := rewards[~np.isnan(rewards)]):
+        moments = running if stage.reward_normalization == "running" else Moments()
+        moments.add(known)
+        rewards = moments.standardized(rewards)
     rewards = rewards * stage.reward_scale + stage.reward_bias
     return rewards.clip(-stage.reward_clip, stage.reward_clip) if stage.reward_clip else rewards
 
 
 def is_flat(rewards: np.ndarray) -> np.ndarray:
     """For each group, whether its rewards differ by no more than rounding."""
-    return np.asarray(np.ptp(rewards, axis=1) <= 1e-7 * np.abs(rewards).max(axis=1))
+    highest, lowest = np.fmax.reduce(rewards, axis=1), np.fmin.reduce(rewards, axis=1)
+    return np.asarray(~(highest - lowest > 1e-7 * np.maximum(abs(highest), abs(lowest))))
 
 
-def group_advantages(rewards: np.ndarray, scale: str) -> np.ndarray:
+def group_advantages(rewards: np.ndarray, scale: str, baseline: str = "mean") -> np.ndarray:
     """TRL's advantages for rewards of shape [groups, completions], but exactly 0 in a flat group."""
-    advantages = rewards - rewards.mean(axis=1, keepdims=True)
-    if scale != "none":
-        advantages = advantages / (rewards.std(axis=1 if scale == "group" else None, ddof=1, keepdims=True) + 1e-4)
-    return np.where(is_flat(rewards)[:, None], 0.0, advantages)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Of groups with too few known rewards.
+        advantages = rewards - np.nanmean(rewards, axis=1, keepdims=True)
+        if baseline == "leave_one_out":
+            known = (~np.isnan(rewards)).sum(axis=1, keepdims=True)
+            advantages = advantages * known / (known - 1)
+        if scale != "none":
+            spread = np.nanstd(rewards, axis=1 if scale == "group" else None, ddof=1, keepdims=True)
+            advantages = advantages / (spread + 1e-4)
+    return np.where(is_flat(rewards)[:, None] | np.isnan(rewards), 0.0, advantages)
+
+
+def advantages_by_reward(parts: list[tuple[float, np.ndarray]]) -> np.ndarray:
+    """As TRL's `normalize_then_sum`. Each part is a weight, and rewards of shape [groups, completions]."""
+    total = np.sum([weight * group_advantages(rewards, "group") for weight, rewards in parts], axis=0)
+    return np.asarray(total / (total.std(ddof=1) + 1e-4))
 
 
 def gae(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np.ndarray:

@@ -1,16 +1,22 @@
 """GRPO and GSPO, with TRL's losses. GSPO is GRPO with one probability ratio for each completion."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from fairl_steps.lib.data.examples import Trajectory
+from fairl_steps.core.settings.rewards import reward_titles
+from fairl_steps.lib.data.examples import Prompt, Trajectory
 from fairl_steps.lib.prefix.batches import padded
-from fairl_steps.train.advantages import group_advantages
+from fairl_steps.train.advantages import advantages_by_reward, group_advantages, is_flat
 from fairl_steps.train.methods import Grpo, Gspo
-from fairl_steps.train.rl import RlTrainer
+from fairl_steps.train.rl import TRAINING, RlTrainer
+from fairl_steps.train.rollouts import rewards_of
+from fairl_steps.train.schedules import full_batch
 from fairl_steps.train.trainer_internals import Batch
 
 MEANS_OVER_TOKENS = ("dapo", "cispo", "vespo")
@@ -25,8 +31,40 @@ class GrpoTrainer(RlTrainer[Grpo]):
     def _log_probs(self, batch: Batch) -> list[Tensor]:
         return [self.model_wrapped(**batch, fused_lm_head=True).log_probs]
 
+    @override
+    def refilled(self, rollout: list[Trajectory], prompts: list[Prompt], number: int) -> list[Trajectory]:
+        """Puts groups whose rewards differ in the place of flat ones. Their prompts follow from `number` alone."""
+        stage, rows, size = self.stage, self.setup.data.train, self.stage.group_size
+        if not stage.dynamic_sampling:
+            return rollout
+        flat = np.flatnonzero(is_flat(self.compared_together(rewards_of(rollout)))).tolist()
+        sampled, refills, rollout = len(prompts), 0, list(rollout)
+        while flat and refills < stage.max_refills:
+            refills += 1
+            # As many as it should take at the rate so far.
+            wanted = math.ceil(len(flat) * sampled / max(1, len(prompts) - len(flat)))
+            places = full_batch(len(rows), len(prompts), self.setup.spec.seed + 2**32 * refills, number)[:wanted]
+            further: list[Prompt] = [rows[place] for place in places]
+            more = self.rollouts.collect(self, further, size, (TRAINING, number, refills))
+            sampled += len(further)
+            for group in np.flatnonzero(~is_flat(self.compared_together(rewards_of(more))))[: len(flat)].tolist():
+                place = flat.pop(0)
+                prompts[place], new = further[group], more[group * size : (group + 1) * size]
+                rollout[place * size : (place + 1) * size] = [replace(one, group=place) for one in new]
+        self.rollout_metrics |= {"refills": refills, "sampled_groups": sampled}
+        return rollout
+
     def compute_advantages(self, rollout: list[Trajectory], rewards: np.ndarray) -> None:
-        advantages = group_advantages(self.compared_together(rewards), self.stage.scale_rewards)
+        stage = self.stage
+        if stage.normalize_each_reward:
+            weights = {
+                f"rewards/{t}": one.weight for t, one in zip(reward_titles(stage.rewards), stage.rewards, strict=True)
+            }
+            names = dict.fromkeys(name for one in rollout for name in one.scores if name != "reward")
+            parts = [(weights.get(name, 1), self.compared_together(rewards_of(rollout, name))) for name in names]
+            advantages = advantages_by_reward(parts)
+        else:
+            advantages = group_advantages(self.compared_together(rewards), stage.scale_rewards, stage.baseline)
         for trajectory, advantage in zip(rollout, advantages.ravel().tolist(), strict=True):
             trajectory.advantage = advantage
         # With one step for each rollout, the policy that is trained is the one that sampled.
@@ -45,9 +83,18 @@ class GrpoTrainer(RlTrainer[Grpo]):
         return 1 if whole_completions else super().metric_size(name, example)
 
     def collate(self, examples: list[Trajectory]) -> Batch:
-        lengths = [example.trained_tokens for example in examples]
-        prompts = [example.sequences[0].ids[:-length] for example, length in zip(examples, lengths, strict=True)]
-        completions = [example.sequences[0].ids[-length:] for example, length in zip(examples, lengths, strict=True)]
+        sequences = [example.sequences[0] for example in examples]
+        starts = [sequence.trained.index(True) for sequence in sequences]
+        prompts = [sequence.ids[:start] for sequence, start in zip(sequences, starts, strict=True)]
+        completions = [sequence.ids[start:] for sequence, start in zip(sequences, starts, strict=True)]
+        # [rows, tokens]: false at tools' results and at padding.
+        sampled = padded([sequence.trained[start:] for sequence, start in zip(sequences, starts, strict=True)], False)
+
+        def at_sampled_tokens(rows: list[list[float]]) -> Tensor:
+            return torch.zeros(sampled.shape).masked_scatter(
+                sampled, torch.tensor([one for row in rows for one in row])
+            )
+
         per_token = {
             "old_per_token_logps": [example.old_log_probs for example in examples],
             "ref_per_token_logps": [example.reference_log_probs for example in examples],
@@ -57,9 +104,10 @@ class GrpoTrainer(RlTrainer[Grpo]):
             "prompt_ids": padded(prompts, self.setup.pad, left=True),
             "prompt_mask": padded([[1] * len(prompt) for prompt in prompts], 0, left=True),
             "completion_ids": padded(completions, self.setup.pad),
-            "completion_mask": padded([[1] * length for length in lengths], 0),
+            "completion_mask": padded([[1] * len(completion) for completion in completions], 0),
+            "tool_mask": sampled.long(),
             "advantages": torch.tensor([example.advantage for example in examples]),
             # TRL divides this by the number of ranks, which leaves the mean over this micro-batch.
-            "num_items_in_batch": torch.tensor(float(sum(lengths) * self.accelerator.num_processes)),
-            **{name: padded(rows, 0.0) for name, rows in per_token.items() if rows[0]},
+            "num_items_in_batch": torch.tensor(float(sampled.sum() * self.accelerator.num_processes)),
+            **{name: at_sampled_tokens(rows) for name, rows in per_token.items() if rows[0]},
         }

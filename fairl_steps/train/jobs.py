@@ -8,12 +8,12 @@ from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings import trainer_keys
 from fairl_steps.core.settings.experiments import Wandb
 from fairl_steps.core.settings.resources import DefaultResources, Resources
-from fairl_steps.core.settings.rewards import FunctionReward, reward_servers
+from fairl_steps.core.settings.rewards import reward_servers
 from fairl_steps.core.settings.services import Service
 from fairl_steps.core.settings.training import AnyStage, Stage
 from fairl_steps.core.specs import DataRef, ModelNote, ModelRef, Spec
 from fairl_steps.core.step import STEPS, Step
-from fairl_steps.merge.jobs import model_to_load
+from fairl_steps.merge.jobs import helpers_to_load, model_to_load
 from fairl_steps.train.deepspeed_file import read_deepspeed
 
 
@@ -45,7 +45,7 @@ class TrainSpec(Spec):
         return [self.start, *super().models()]
 
     def services(self) -> list[Service]:
-        return reward_servers(self.settings.all_rewards())
+        return reward_servers(self.settings.all_rewards()) + super().services()
 
     def optional_packages(self) -> dict[str, str]:
         needs = [
@@ -58,8 +58,7 @@ class TrainSpec(Spec):
         return {module: setting for needed, module, setting in needs if needed}
 
     def has_known_imports(self) -> bool:
-        own_code = any(isinstance(reward, FunctionReward) for reward in self.settings.all_rewards())
-        return not own_code and "optim" not in self.settings.trainer
+        return not self.files and "optim" not in self.settings.trainer
 
     def memory_advice(self, activations: bool = True) -> str:
         """Without `activations`, only what shrinks the weights and the optimizer's state."""
@@ -130,13 +129,13 @@ class Train(Step):
         # A quantised stage keeps its parents' adapters beside the base, and needs no merge.
         plain = stage.loads_plain_weights
         start = planner.weights(stage.start) if stage.quantize else model_to_load(planner, stage.start, plain)
-        auxiliary = {
-            model: model_to_load(planner, model, plain and model == stage.critic_source)
-            for model in stage.auxiliary_models()
-        }
+        auxiliary, endpoints = helpers_to_load(
+            planner, stage.auxiliary_models(), stage.critic_source if plain else None
+        )
         data = {dataset: planner.data[dataset] for dataset in stage.datasets()}
         seed = config.seed if stage.seed is None else stage.seed
         rewards, files = planner.rewards(stage.all_rewards(), *key)
+        tools, tool_files = planner.tools(stage, *key)
         critic, released = stage.critic_source, _as_first_released(stage)
         spec = planner.add(
             cls,
@@ -151,6 +150,7 @@ class Train(Step):
                 "micro_batch_size": stage.fixed_micro_batch if stage.couples_rows else None,
                 "eval_steps": stage.eval_steps if stage.early_stopping else None,
                 "rewards": rewards,
+                "tools": tools,
                 "critic": identity(auxiliary[critic]) if critic in auxiliary else critic,
             },
             formerly=_former_settings(stage, released),
@@ -161,7 +161,8 @@ class Train(Step):
             start=start,
             data=data,
             helpers=auxiliary,
-            files=files,
+            endpoints=endpoints,
+            files=files | tool_files,
             deepspeed=deepspeed,
             vllm=config.vllm if stage.uses_vllm else None,
             tensorboard=planner.plan.folder / "tensorboard" / name if config.tensorboard else None,

@@ -96,7 +96,7 @@ class PpoTrainer(RlTrainer[Ppo]):
         for trajectory, reward in zip(rollout, rewards, strict=True):
             old = np.array(trajectory.old_log_probs)
             token_rewards = -stage.beta * (old - (trajectory.reference_log_probs or old))
-            token_rewards[-1] += reward
+            token_rewards[-1] += np.nan_to_num(reward)
             # Without `normalize_values` the scale never sees a value, and stays the identity.
             values = np.array(trajectory.old_values) * scale.std + scale.mean
             advantages.append(gae(token_rewards, values, stage.gamma, stage.gae_lambda if self.has_critic else 1.0))

@@ -11,11 +11,14 @@ import torch
 from torch import Tensor, nn
 from trl import GRPOConfig, GRPOTrainer
 from trl.models.utils import prepare_deepspeed
+from typing_extensions import override
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.progress import warn
+from fairl_steps.core.settings.rewards import reward_titles
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.lib.data.examples import Example, Prompt, Trajectory, prompt
+from fairl_steps.lib.data.messages import with_observation
 from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.offload import on_device
 from fairl_steps.lib.prefix.batches import batch_of
@@ -24,7 +27,8 @@ from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.train.advantages import Moments, is_flat, shaped
 from fairl_steps.train.loop import StageTrainer
 from fairl_steps.train.micro_batches import MicroBatch
-from fairl_steps.train.rollouts import Rollouts, describe
+from fairl_steps.train.reward_drift import falling_rewards, gaming_warning
+from fairl_steps.train.rollouts import Rollouts, describe, rewards_of
 from fairl_steps.train.schedules import full_batch
 from fairl_steps.train.setup import Setup
 from fairl_steps.train.trainer_internals import Batch
@@ -54,13 +58,16 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
         self.beta = setup.stage.beta
         # And only now, or it would start a vLLM of its own.
         self.use_vllm = setup.stage.uses_vllm
-        self.has_checked_vllm = False
+        self.vllm_checks = 0
         self.rollouts = rollouts
         # The rollout that is being learned from, its metrics, and which one it is.
         self.rollout: list[Trajectory] = []
         self.rollout_metrics: dict[str, float] = {}
         self.rollout_number, self.rollouts_without_signal = -1, 0
         self.moments = {"rewards": Moments(), "returns": Moments()}
+        # The rewards of each rollout so far, in a stage that has any of weight 0; and those that were seen to fall.
+        self.history: list[dict[str, float]] = []
+        self.fallen: list[str] = []
 
     @staticmethod
     def options(stage: R) -> dict[str, Any]:
@@ -101,19 +108,25 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
         return True
 
     def is_counted(self, trajectory: Trajectory) -> bool:
-        return trajectory.ended or not self.stage.mask_truncated
+        return "reward" in trajectory.scores and (trajectory.ended or not self.stage.mask_truncated)
+
+    def refilled(self, rollout: list[Trajectory], prompts: list[Prompt], number: int) -> list[Trajectory]:
+        """The rollout to learn from. A method that replaces groups replaces their `prompts` too."""
+        return rollout
 
     def method_state(self) -> dict[str, Any]:
         return {
             "rollout": [trajectory.to_record() for trajectory in self.rollout],
             "counts": [self.rollout_number, self.rollouts_without_signal, self.rollout_metrics],
             "moments": {name: astuple(moments) for name, moments in self.moments.items()},
+            "drift": [self.history, self.fallen],
         }
 
     def load_method_state(self, state: dict[str, Any]) -> None:
         self.rollout = list(map(Trajectory.from_record, state["rollout"]))
         self.rollout_number, self.rollouts_without_signal, self.rollout_metrics = state["counts"]
         self.moments = {name: Moments(*values) for name, values in state["moments"].items()}
+        self.history, self.fallen = state.get("drift", ([], []))
 
     def step_micro_batches(self, step: int) -> list[MicroBatch[Any]]:
         setup, stage = self.setup, self.stage
@@ -159,8 +172,10 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
         rows = full_batch(len(setup.data.train), stage.batch_size * stage.minibatches, setup.spec.seed, number)
         prompts: list[Prompt] = [setup.data.train[row] for row in rows]
         rollout = self.rollouts.collect(self, prompts, stage.group_size, (TRAINING, number))
-        raw = np.array([trajectory.scores["reward"] for trajectory in rollout])
-        rewards = shaped(raw, stage, self.moments["rewards"])
+        # Of the prompts as they come, so that refilling does not bend the curves.
+        self.rollout_metrics = describe(rollout) | {"reward_std": float(np.nanstd(rewards_of(rollout)))}
+        rollout = self.refilled(rollout, prompts, number)
+        rewards = shaped(rewards_of(rollout), stage, self.moments["rewards"])
         if stage.beta:
             with on_device(self.ref_model, setup.offloads_frozen):
                 for trajectory, (log_probs,) in self.token_values(rollout, self._reference_log_probs):
@@ -168,20 +183,21 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
         self.compute_advantages(rollout, rewards)
         flat = is_flat(self.compared_together(rewards))
         self.rollout, self.rollout_number = rollout, number
-        self.rollout_metrics = describe(rollout) | {"reward_std": float(raw.std()), "flat_groups": float(flat.mean())}
+        self.rollout_metrics["flat_groups"] = float(flat.mean())
         if stage.uses_vllm:
             self.rollout_metrics["vllm/log_prob_gap"] = self._gap_to_vllm(rollout)
         self._warn_without_signal(bool(flat.all()))
+        self._warn_of_gaming()
         shown = rollout[:: max(1, len(rollout) // max(1, stage.logged_completions))][: stage.logged_completions]
-        lines = [
-            {"step": step + 1, "prompt": Completion("", prompts[one.group].row).prompt, "completion": one.text}
-            | one.scores
-            for one in shown
-        ]
+        lines = []
+        for one in shown:
+            asked = Completion("", with_observation(prompts[one.group].row, one.observation)).prompt
+            episode = {"trajectory": one.messages, "tool_use": one.tool_use} if one.tool_use else {}
+            lines.append({"step": step + 1, "prompt": asked, "completion": one.text} | episode | one.scores)
         self.metrics_log.add("completions", lines)
 
     def _gap_to_vllm(self, rollout: list[Trajectory]) -> float:
-        """The mean difference between its log-probabilities and the trainer's. The first has to be small."""
+        """The mean difference between its log-probabilities and the trainer's. The first two have to be small."""
         temperature = self.stage.temperature if is_corrected(self.stage) else 1.0
 
         def log_probs(batch: Batch) -> list[Tensor]:
@@ -194,11 +210,27 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
         gap = float(np.concatenate(gaps).mean()) if any(map(len, gaps)) else 0.0
         if not gap <= LARGEST_GAP[self.setup.precision]:
             message = f"vLLM's log-probabilities differ from the trainer's by {gap:.3g} a token"
-            if not self.has_checked_vllm:
+            if self.vllm_checks < 2:
                 raise UserError(f"{message}, so it runs another model. Try another vLLM, or `backend: builtin`.")
             warn(f"{message}, which is more than rounding explains.")
-        self.has_checked_vllm = True
+        self.vllm_checks += 1
         return gap
+
+    def _warn_of_gaming(self) -> None:
+        titles = zip(reward_titles(self.stage.rewards), self.stage.rewards, strict=True)
+        if not (held_out := [f"rewards/{title}" for title, reward in titles if not reward.weight]):
+            return
+        self.history.append(
+            {name: self.rollout_metrics[name] for name in {"reward", *held_out} & {*self.rollout_metrics}}
+        )
+        for name in falling_rewards(self.history, [name for name in held_out if name not in self.fallen]):
+            self.fallen.append(name)
+            warn(gaming_warning(name))
+
+    @override
+    def fit(self) -> dict[str, Any]:
+        facts = super().fit()
+        return facts | ({"warnings": list(map(gaming_warning, self.fallen))} if self.fallen else {})
 
     def _warn_without_signal(self, flat: bool) -> None:
         all_masked = self.stage.mask_truncated and self.rollout_metrics["completions/truncated"] == 1

@@ -6,6 +6,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from trl.models.utils import unwrap_model_for_generation
 
@@ -16,18 +17,24 @@ from fairl_steps.core.settings.rl import Rl
 from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.data.examples import Prompt, Trajectory
 from fairl_steps.lib.data.reply_parser import ReplyParser
-from fairl_steps.lib.generation.backends import BuiltIn, Reply
+from fairl_steps.lib.generation.backends import Backend, BuiltIn, Reply
 from fairl_steps.lib.generation.next_token import Request
 from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.adapters import temporarily_merged
 from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.lib.rewards.loading import load_rewards
+from fairl_steps.lib.tools.episode import Episode
+from fairl_steps.lib.tools.player import Player
+from fairl_steps.lib.tools.toolbox import Toolbox
 from fairl_steps.train import sharding
 from fairl_steps.train.estimates import parameters_in
 from fairl_steps.train.loop import StageTrainer
 from fairl_steps.train.methods import Grpo
 from fairl_steps.train.setup import Setup
 from fairl_steps.train.vllm_rollouts import VllmRollouts, is_corrected
+
+# Each trajectory, with what its rewards see of it.
+Sampled = list[tuple[Trajectory, Completion]]
 
 
 class Rollouts:
@@ -38,6 +45,8 @@ class Rollouts:
         spec = setup.spec
         self.stops, self.parse = setup.chat.stops, ReplyParser(setup.chat)
         self.rewards = load_rewards(spec, setup.stage.rewards, setup.budget, setup.stage.share_prefixes)
+        room = setup.stage.max_length - setup.stage.max_new_tokens
+        self.player = Player(Toolbox(setup.stage), setup.chat, room) if setup.stage.uses_tools else None
 
     def trl_arguments(self) -> dict[str, Any]:
         """Of TRL's work with vLLM, only the correction in its loss is used."""
@@ -85,39 +94,67 @@ class Rollouts:
             held.enter_context(trainer.accelerator.autocast())
             yield BuiltIn(setup.model, setup.stage, self.stops, setup.budget)
 
-    def _sample(self, trainer: StageTrainer, requests: list[Request], mine: range, replies: int) -> list[list[Reply]]:
-        """The replies to those of the requests whose numbers are `mine`."""
-        self.setup.model.eval()
+    def _sample(self, trainer: StageTrainer, prompts: list[Prompt], requests: list[Request], replies: int) -> Sampled:
+        """This rank's share of single replies."""
+        mine = range(hardware.rank(), len(prompts), hardware.world_size())
         if self.setup.stage.uses_vllm:
             with trainer.policy_only():
                 groups = self.vllm.generate(requests, replies, trainer.state.global_step)
-            return [groups[number] for number in mine]
-        with self._sampler(trainer) as sampler:
-            return sampler.generate([requests[number] for number in mine], replies)
+            groups = [groups[number] for number in mine]
+        else:
+            with self._sampler(trainer) as sampler:
+                groups = sampler.generate([requests[number] for number in mine], replies)
+        sampled = []
+        for number, reply in ((number, reply) for number, group in zip(mine, groups, strict=True) for reply in group):
+            prompt, sequence = prompts[number], Sequence.of(requests[number].prompt, reply.ids)
+            parsed = self.parse(requests[number].prompt, reply.ids, prompt.row.get("tools"))
+            trajectory = Trajectory([sequence], number, parsed.text, parsed.finished, sampler_log_probs=reply.log_probs)
+            sampled.append((trajectory, Completion(parsed.text, prompt.row, prompt.chat, parsed)))
+        return sampled
+
+    def _play(self, trainer: StageTrainer, prompts: list[Prompt], requests: list[Request], replies: int) -> Sampled:
+        """This rank's share of episodes. Under vLLM only the ranks that lead servers have any."""
+        uses_vllm, sampled = self.setup.stage.uses_vllm, Sampled()
+        mine = (
+            self.vllm.share(len(prompts)) if uses_vllm else range(hardware.rank(), len(prompts), hardware.world_size())
+        )
+
+        def play(backend: Backend) -> list[list[Reply]]:
+            assert self.player
+            groups = self.player.play(backend, [prompts[n].row for n in mine], [requests[n] for n in mine], replies)
+            sampled.extend(
+                _of_episode(one, number) for number, group in zip(mine, groups, strict=True) for one in group
+            )
+            return []
+
+        if uses_vllm:
+            with trainer.policy_only():
+                self.vllm.run(trainer.state.global_step, play)
+        else:
+            with self._sampler(trainer) as sampler:
+                play(sampler)
+        return sampled
+
+    def _score(self, sampled: Sampled) -> list[Trajectory]:
+        if wants_templated_text(self.setup.stage.rewards):
+            for trajectory, completion in sampled:
+                ids, trained = trajectory.sequences[0].ids, trajectory.sequences[0].trained
+                last_turn = len(ids) - trained[::-1].index(False)
+                ending = ids[-1:] if trajectory.ended else []
+                completion.framing = self.setup.chat.decode(ids[:last_turn]), self.setup.chat.decode(ending)
+        for (trajectory, _), scores in zip(sampled, self.rewards([one for _, one in sampled]), strict=True):
+            trajectory.scores = scores
+        return [trajectory for trajectory, _ in sampled]
 
     def collect(
         self, trainer: StageTrainer, prompts: list[Prompt], replies: int, seed: tuple[int, ...]
     ) -> list[Trajectory]:
         """Each prompt's completions, with their scores. Every rank calls, and gets them all."""
-        mine = range(hardware.rank(), len(prompts), hardware.world_size())
         requests = [Request(one.sequences[0].ids, (self.setup.spec.seed, *seed, n)) for n, one in enumerate(prompts)]
-        rollout, completions = [], []
-        for number, group in zip(mine, self._sample(trainer, requests, mine, replies), strict=True):
-            for reply in group:
-                request, row = requests[number], prompts[number].row
-                parsed = self.parse(request.prompt, reply.ids, row.get("tools"))
-                completions.append(Completion(parsed.text, row, prompts[number].chat, parsed))
-                if wants_templated_text(self.setup.stage.rewards):
-                    ending = reply.ids[-1:] if parsed.finished else []
-                    completions[-1].framing = self.setup.chat.decode(request.prompt), self.setup.chat.decode(ending)
-                sequence = Sequence.of(request.prompt, reply.ids)
-                rollout.append(
-                    Trajectory([sequence], number, parsed.text, parsed.finished, sampler_log_probs=reply.log_probs)
-                )
-        failure = None
+        self.setup.model.eval()
+        failure, rollout = None, []
         try:
-            for trajectory, scores in zip(rollout, self.rewards(completions), strict=True):
-                trajectory.scores = scores
+            rollout = self._score((self._play if self.player else self._sample)(trainer, prompts, requests, replies))
         except Failure as error:
             failure = error
         everyone = hardware.gather((failure, rollout))
@@ -127,10 +164,29 @@ class Rollouts:
         return sorted((one for _, theirs in everyone for one in theirs), key=lambda trajectory: trajectory.group)
 
 
+def _of_episode(episode: Episode, group: int) -> tuple[Trajectory, Completion]:
+    session, reply = episode.session, episode.session.reply
+    trajectory = Trajectory(
+        [episode.sequence], group, reply.text, reply.finished, session.messages, session.observation
+    )
+    trajectory.tool_use, trajectory.sampler_log_probs = dict(session.counts), episode.log_probs or None
+    completion = Completion(reply.text, session.row, parsed=reply, trajectory=session.messages)
+    completion.environment, completion.own_rewards = session.bench.environment, session.own_rewards
+    return trajectory, completion
+
+
+def rewards_of(rollout: list[Trajectory], name: str = "reward") -> np.ndarray:
+    return np.array([trajectory.scores.get(name, np.nan) for trajectory in rollout])
+
+
 def describe(rollout: list[Trajectory]) -> dict[str, float]:
     """A rollout's metrics."""
-    lengths = [trajectory.trained_tokens for trajectory in rollout]
-    return {name: fmean(trajectory.scores[name] for trajectory in rollout) for name in rollout[0].scores} | {
+    lengths, names = [one.trained_tokens for one in rollout], dict.fromkeys(n for one in rollout for n in one.scores)
+    metrics = {name: fmean(one.scores[name] for one in rollout if name in one.scores) for name in names}
+    metrics |= {f"tools/{name}": fmean(one.tool_use[name] for one in rollout) for name in rollout[0].tool_use}
+    if unreadable := sum("reward" not in one.scores for one in rollout):
+        metrics["completions/unreadable_verdicts"] = unreadable / len(rollout)
+    return metrics | {
         "completions/mean_length": fmean(lengths),
         "completions/max_length": max(lengths),
         "completions/truncated": fmean(not trajectory.ended for trajectory in rollout),

@@ -152,7 +152,7 @@ class Setup(Generic[S]):
             return False
         # Rows that stay together can be longer than the budget.
         rows = 2 * (stage.fixed_micro_batch or 1)
-        longest = rows * (self.data.longest + stage.reply_tokens)
+        longest = rows * stage.longest_row(self.data.longest)
         needed = estimate(self.spec, self.model, longest, recompute=False).gpu_memory_gib * 2**30
         return all(hardware.gather(2 * needed < torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()))
 

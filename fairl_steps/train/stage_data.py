@@ -15,6 +15,9 @@ from fairl_steps.core.settings.rl import Rl
 from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.data.examples import E, Encoder, Encoding, Example, demonstration
 from fairl_steps.lib.data.values import RowCounts
+from fairl_steps.lib.rewards.kinds import ToolCalls
+from fairl_steps.lib.tools.toolbox import Toolbox
+from fairl_steps.lib.user_code import check_unchanged
 from fairl_steps.train.jobs import TrainSpec
 from fairl_steps.train.token_cache import Tokenizing, tokenized
 
@@ -72,9 +75,18 @@ class StageData(Generic[E]):
         return int(max(report["tokens"]["max"] for report in self.report["data"].values()))
 
 
+def encoding_of(spec: TrainSpec) -> Encoding:
+    stage = spec.settings
+    room = stage.max_length - stage.reply_tokens
+    if isinstance(stage, Rl) and stage.uses_tools:
+        check_unchanged(spec)
+        return Encoding(room, offered=Toolbox(stage).offered)
+    return Encoding(room, stage.overlong_rows, each_call=any(isinstance(r, ToolCalls) for r in stage.all_rewards()))
+
+
 def load_stage_data(spec: TrainSpec, chat: Chat, method: Encodes[E], progress_file: Path | None = None) -> StageData[E]:
     stage, encode, kind = spec.settings, method.encode, method.example_class
-    encoding = Encoding(stage.max_length - stage.reply_tokens, stage.overlong_rows)
+    encoding = encoding_of(spec)
     folders = [
         tokenized(spec, Tokenizing(spec.data[mix.name], chat, encode, encoding), progress_file) for mix in stage.data
     ]

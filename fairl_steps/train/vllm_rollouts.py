@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ from fairl_steps.lib.models.whole_weights import low_rank_updates, whole_weights
 from fairl_steps.train.estimates import estimate
 from fairl_steps.train.methods import Grpo
 from fairl_steps.train.setup import Setup
+
+Work = Callable[[Servers], list[list[Reply]]]
 
 
 def is_corrected(stage: Rl) -> bool:
@@ -105,7 +108,7 @@ class VllmRollouts:
         setup.running.callback(shutil.rmtree, own, ignore_errors=True)
         self.weights, self.adapter = own / "weights", own / "adapter"
         length = options.get("vllm_max_model_length") or min(
-            setup.stage.max_length, setup.data.longest + setup.stage.reply_tokens
+            setup.stage.max_length, setup.stage.longest_row(setup.data.longest)
         )
         engine = Engine(self.weights, str(self.dtype).removeprefix("torch."), length, spec.start.root.trust_remote_code)
         engine.processed_log_probs = is_corrected(setup.stage)
@@ -127,7 +130,7 @@ class VllmRollouts:
             self._sized(engine, len(gpus))
         return setup.running.enter_context(serving(setup.spec.vllm, engine, gpus, setup.stage, setup.chat.stops))
 
-    def _serve(self, engine: Engine, is_new: bool, requests: list[Request], replies: int) -> list[list[Reply]]:
+    def _serve(self, engine: Engine, is_new: bool, work: Work) -> list[list[Reply]]:
         if self.servers is None:
             self.servers = self._start(engine)
         else:
@@ -139,7 +142,7 @@ class VllmRollouts:
                 self.servers.wake("kv_cache")
         if engine.lora_rank and is_new:
             self.servers.load_adapter(self.adapter)
-        groups = self.servers.generate(requests, replies)
+        groups = work(self.servers)
         if engine.sleeps:
             self.servers.sleep(keeping_weights=bool(engine.lora_rank))
         return groups
@@ -150,9 +153,18 @@ class VllmRollouts:
             dist.all_gather_object(values, value, self.waiting)
         return values
 
-    @torch.no_grad()
+    def share(self, count: int) -> range:
+        """The numbers of the requests that go to this rank's servers."""
+        return range(self.leaders.index(hardware.rank()), count, len(self.leaders)) if self.leads else range(0)
+
     def generate(self, requests: list[Request], replies: int, step: int) -> list[list[Reply]]:
         """The replies to all of a rollout's requests, from the policy's weights after `step`."""
+        outcomes = self.run(step, lambda own: own.generate([requests[n] for n in self.share(len(requests))], replies))
+        return [outcomes[n % len(self.leaders)][n // len(self.leaders)] for n in range(len(requests))]
+
+    @torch.no_grad()
+    def run(self, step: int, work: Work) -> list[list[list[Reply]]]:
+        """Has each leader do `work` on its servers, with the policy's weights after `step`. Returns what each gave."""
         is_new, self.served_step = step != self.served_step, step
         updates = self._updates() if is_new and (self.engine is None or self.engine.lora_rank) else {}
         if self.engine is None:
@@ -165,12 +177,11 @@ class VllmRollouts:
         self._gathered(None)  # Every rank has to free its GPU before vLLM takes it.
         outcome: Failure | list[list[Reply]] = []
         if self.leads:
-            own = requests[self.leaders.index(hardware.rank()) :: len(self.leaders)]
             try:
-                outcome = self._serve(self.engine, is_new, own, replies)
+                outcome = self._serve(self.engine, is_new, work)
             except Failure as failure:
                 outcome = failure
         outcomes = self._gathered(outcome)
-        for failure in (one for one in outcomes if isinstance(one, Failure)):
-            raise failure
-        return [outcomes[self.leaders[n % len(self.leaders)]][n // len(self.leaders)] for n in range(len(requests))]
+        if failures := [one for one in outcomes if isinstance(one, Failure)]:
+            raise failures[0]
+        return [outcomes[leader] for leader in self.leaders]

@@ -45,7 +45,8 @@ def test_an_evaluation_grades_vllms_replies(served):
 )
 def test_vllms_log_probabilities_follow_the_trainers_through_updates(served, method, changes):
     settings = stage(method, backend="vllm", rollout_epochs=1, learning_rate=0.01, **changes)
-    served.run(stages={"s": settings})
+    # On a CPU, vLLM computes a tied head from a packed copy, which new weights do not reach.
+    served.run(model=save_model("untied", **WIDE, tie_word_embeddings=False), stages={"s": settings})
     lines = served.read("stages/s/metrics.jsonl")
     # A server that kept its first weights would be as far from the trainer as the reference is.
     assert max(line["vllm/log_prob_gap"] for line in lines) < 1e-3 and abs(lines[-1]["kl"]) > 0.01
@@ -59,3 +60,15 @@ def test_two_sharded_ranks_share_one_server(served):
     served.run()
     lines = served.read("stages/s/metrics.jsonl")
     assert max(line["vllm/log_prob_gap"] for line in lines) < 1e-3 and lines[-1]["kl"] > 0.01
+
+
+def test_episodes_with_tools_are_trained_on_what_vllm_sampled(served, agent):
+    own = {
+        "tools": "tools.py:add",
+        "rewards": [{"function": "tools.py:by_turns"}],
+        "max_new_tokens": 48,
+        "max_length": 512,
+    }
+    served.run(stages={"s": stage("grpo", backend="vllm", lora={"r": 4}, rollout_epochs=1, max_steps=2, **own)})
+    for line in served.read("stages/s/metrics.jsonl"):
+        assert line["vllm/log_prob_gap"] < 1e-3 and line["tools/calls"] > 0.5

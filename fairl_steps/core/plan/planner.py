@@ -12,7 +12,8 @@ from fairl_steps.core.plan.graph import Job, Plan
 from fairl_steps.core.plan.sources import Sources, function_file
 from fairl_steps.core.registry import OUTSIDE
 from fairl_steps.core.settings.document import Document
-from fairl_steps.core.settings.rewards import FunctionReward, ModelReward, Reward, ServerReward
+from fairl_steps.core.settings.rewards import FunctionReward, JudgeReward, ModelReward, Reward, ServerReward
+from fairl_steps.core.settings.tool_use import ToolUse
 from fairl_steps.core.specs import DataRef, EndpointRef, ModelNote, ModelRef, Spec
 from fairl_steps.core.step import STEPS, Step
 from fairl_steps.core.store.artifacts import MANIFEST, Store
@@ -185,7 +186,8 @@ class Planner:
         files: dict[str, str] = {}
         for number, reward in enumerate(rewards):
             if not isinstance(reward, FunctionReward | ServerReward):
-                identities.append(identity(self.model(reward.model)) if isinstance(reward, ModelReward) else None)
+                has_model = isinstance(reward, ModelReward | JudgeReward)
+                identities.append(identity(self.model(dict(reward)["model"])) if has_model else None)
                 continue
             with self.at(*key, "rewards", number):
                 paths = [function_file(reward.function)] if isinstance(reward, FunctionReward) else []
@@ -194,3 +196,13 @@ class Planner:
             own = reward.address if isinstance(reward, ServerReward) else reward.function.rpartition(":")[2]
             identities.append([own, *hashes.values()])
         return identities, files
+
+    def tools(self, settings: object, *key: str) -> tuple[list[object], dict[str, str]]:
+        """As `rewards`, for the tools and environments of a stage or task."""
+        if not (isinstance(settings, ToolUse) and settings.uses_tools):
+            return [], {}
+        named = [*((None, tool) for tool in settings.tools), *settings.environments.items()]
+        with self.at(*key, "tools" if settings.tools else "environment"):
+            paths = [*(function_file(location) for _, location in named), *map(Path, settings.depends)]
+            files = {str(path): self.sources.hash(path) for path in paths}
+        return [*([name, location.rpartition(":")[2]] for name, location in named), *files.values()], files

@@ -11,7 +11,7 @@ from fairl_steps.core.settings.base import Names, Settings, key, problem
 from fairl_steps.core.settings.consistency import check_consistency
 from fairl_steps.core.settings.experiments import BestOrName, WandbOrProject
 from fairl_steps.core.settings.resources import CpuResources, Resources, Vllm, VllmOrCommand
-from fairl_steps.core.settings.rewards import reward_models
+from fairl_steps.core.settings.rewards import judge_models, reward_models
 from fairl_steps.core.settings.services import Endpoint
 from fairl_steps.core.settings.sources import AnyModel, DataOrPath, Model, ModelOrPath
 from fairl_steps.core.settings.tasks import AnyEvaluation, Inference, Task
@@ -97,15 +97,16 @@ class Config(Settings):
         graph: dict[tuple[str, str], list[tuple[str, str]]] = {}
         for name, data in self.data.items():
             made = data.responses
-            graph["data", name] = [("inference", made.of), *models(reward_models(made.rewards))] if made else []
+            scorers = reward_models(made.rewards) + judge_models(made.rewards) if made else []
+            graph["data", name] = [("inference", made.of), *models(scorers)] if made else []
         for name, stage in self.stages.items():
             graph["stages", name] = models([stage.start, *stage.auxiliary_models()]) + [
                 ("data", n) for n in stage.datasets()
             ]
         graph |= {("best", name): models(best.of) for name, best in self.best.items()}
         for (section, name), task in self.tasks().items():
-            rows = [("data", task.dataset)] if task.dataset else []
-            graph[section, name] = models(self.models_of(task) + task.auxiliary_models()) + rows
+            rows = [("data", n) for n in (task.dataset, *task.other_datasets()) if n and n in self.data]
+            graph[section, name] = models(self.models_of(task) + task.auxiliary_models() + task.rivals()) + rows
         TopologicalSorter(graph).prepare()  # Raises if there is a loop.
         # As far as possible in the order in which they are written, which tables then follow.
         placed: dict[tuple[str, str], None] = {}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from fairl_steps.core.errors import suggest
 from fairl_steps.core.settings.base import problem
 from fairl_steps.core.settings.experiments import Best, Gate
-from fairl_steps.core.settings.rewards import reward_models, reward_titles
+from fairl_steps.core.settings.rewards import judge_models, reward_models, reward_titles
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.core.settings.services import Endpoint
 from fairl_steps.core.settings.sources import Responses
@@ -47,7 +47,10 @@ def _validates(config: "Config", stage: Stage, *where: str) -> None:
 def _stage(config: "Config", stage: Stage, *where: str) -> None:
     _model(config, stage.start, None if stage.makes == "reward" else "language", *where, "from")
     for helper in stage.auxiliary_models():
-        _model(config, helper, "reward", *where, "critic" if helper == stage.critic_source else "rewards")
+        if helper in stage.auxiliary_language_models():
+            _model(config, helper, "language", *where, endpoint=helper in judge_models(stage.all_rewards()))
+        else:
+            _model(config, helper, "reward", *where, "critic" if helper == stage.critic_source else "rewards")
     for dataset in stage.datasets():
         place = "sft_data" if isinstance(stage, Rl) and dataset == stage.sft_data else "data"
         _known(dataset, config.data, "dataset", *where, place)
@@ -89,7 +92,11 @@ def _responses(config: "Config", made: Responses, *where: str) -> None:
     _known(made.of, config.inference, "inference job", *where, "of")
     for helper in reward_models(made.rewards):
         _model(config, helper, "reward", *where, "rewards")
+    for judge in judge_models(made.rewards):
+        _model(config, judge, "language", *where, "rewards", endpoint=True)
     job = config.inference[made.of]
+    if made.is_ranked and not (made.rewards or job.environment):
+        raise problem("there is nothing to rank the responses by. Add `rewards`.", *where)
     if job.models is None:
         raise problem(
             "has to be listed for a job whose responses are data, as in `models: [base]`.",
@@ -110,8 +117,10 @@ def _task(config: "Config", task: Task, *where: str) -> None:
         raise problem("lists a model twice.", *where, "models")
     for model in models:
         _model(config, model, "language", *where, "models", endpoint=task.only_generates)
-    for helper in task.auxiliary_models():
+    for helper in reward_models(task.all_rewards()):
         _model(config, helper, "reward", *where, "rewards")
+    for helper in task.auxiliary_language_models() + task.rivals():
+        _model(config, helper, "language", *where, endpoint=True)
     if isinstance(task, OnRows) and task.dataset:
         _known(task.dataset, config.data, "dataset", *where, "data")
         if task.split == "validation" and not config.data[task.dataset].validation:

@@ -17,6 +17,8 @@ class Reward(Settings):
     # As `module:function`: what makes its scorer from these settings and, if it needs a row's answer, its grader.
     implementation: ClassVar[str]
     grader: ClassVar[str | None] = None
+    # As `module:function`: what preflight calls with these settings and each row, to refuse one that it cannot score.
+    row_check: ClassVar[str | None] = None
 
     weight: float = key(1.0, "Its factor in the sum of rewards.")
     label: Annotated[str | None, Untracked] = key(None, "Its name in the metrics.")
@@ -39,6 +41,22 @@ class ModelReward(Reward):
     @property
     def title(self) -> str:
         return self.label or self.model
+
+
+class Judging(Settings):
+    """Keys of the `judge` reward and of `task: judge`."""
+
+    rubric: str = key(..., "What the judge is to look for, in your own words.", min_length=1)
+    verdict_tokens: int = key(1024, "Most tokens that an endpoint may spend on a verdict, thinking included.", ge=1)
+
+
+@REWARDS.register
+class JudgeReward(Reward, Judging):
+    """A [judge's](#judging) mark from 1 to 5, as a number from 0 to 1."""
+
+    kind = "judge"
+    name: Literal["judge"]
+    model: Annotated[str, Untracked] = key(..., "The judge: any language model or endpoint.")
 
 
 class ExternalReward(Reward):
@@ -88,6 +106,8 @@ def named_rewards() -> list[str]:
 def _kind(value: Reward | dict[str, Any]) -> str | None:
     if isinstance(value, Reward):
         return value.kind
+    if value.get("name") == JudgeReward.kind and "rubric" in value:
+        return JudgeReward.kind
     return next((kind for kind in ("model", "function", "url") if kind in value), value.get("name"))
 
 
@@ -96,6 +116,8 @@ def _expand(value: object) -> Reward | dict[str, Any]:
     if not isinstance(value, dict | Reward) or (kind := _kind(value)) is None:
         raise problem("a reward is a built-in's name, or a mapping with one of name, model, function and url.")
     if isinstance(value, dict) and "name" in value and kind != value["name"]:
+        if value["name"] == JudgeReward.kind:
+            raise problem("a judge needs a `rubric`, which says what it is to look for.")
         raise problem("is for built-in rewards. To name this one in the metrics, use `label`.", "name")
     if not isinstance(kind, str) or kind not in REWARDS:
         raise problem(f"no built-in reward is called {brief(kind)}. {suggest(str(kind), named_rewards())}")
@@ -121,6 +143,10 @@ def reward_servers(rewards: list[Reward]) -> list[Service]:
 
 def reward_models(rewards: list[Reward]) -> list[str]:
     return [reward.model for reward in rewards if isinstance(reward, ModelReward)]
+
+
+def judge_models(rewards: list[Reward]) -> list[str]:
+    return [reward.model for reward in rewards if isinstance(reward, JudgeReward)]
 
 
 def reward_titles(rewards: list[Reward]) -> list[str]:

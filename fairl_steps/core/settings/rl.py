@@ -7,17 +7,18 @@ from pydantic import model_validator
 
 from fairl_steps.core.settings.base import Untracked, key, problem
 from fairl_steps.core.settings.generation import Sampling
-from fairl_steps.core.settings.rewards import Reward, RewardList, reward_models
+from fairl_steps.core.settings.rewards import Reward, RewardList, judge_models, reward_models
+from fairl_steps.core.settings.tool_use import ToolUse
 from fairl_steps.core.settings.training import Stage
 
 
-class Rl(Stage, Sampling):
-    """Keys of PPO, GRPO and GSPO, besides [generation](#generation)."""
+class Rl(Stage, Sampling, ToolUse):
+    """Keys of PPO, GRPO and GSPO, besides [generation](#generation) and [tools](#tools)."""
 
     metrics = ("reward", "completions/mean_length", "completions/truncated")
     learning_rates = (1e-6, 1e-5)
 
-    rewards: RewardList = key(..., "See [rewards](#rewards).", min_length=1)
+    rewards: RewardList = key([], "See [rewards](#rewards). Required, unless the `environment` has `get_reward`.")
     schedule: Literal["constant", "linear", "cosine", "wsd"] = key("constant", "As for every stage.")
     temperature: float = key(1.0, "Of the rollouts, and of the log-probabilities in the loss.", gt=0)
     group_size: int = key(8, "Completions per prompt.", ge=2)
@@ -51,6 +52,9 @@ class Rl(Stage, Sampling):
     def reply_tokens(self) -> int:
         return self.max_new_tokens
 
+    def longest_row(self, stored_tokens: int) -> int:
+        return self.max_length if self.uses_tools else stored_tokens + self.max_new_tokens
+
     def all_rewards(self) -> list[Reward]:
         return self.rewards
 
@@ -61,13 +65,18 @@ class Rl(Stage, Sampling):
         return super().datasets() + ([self.sft_data] if self.sft_data else [])
 
     def auxiliary_models(self) -> list[str]:
-        return reward_models(self.rewards)
+        return reward_models(self.rewards) + judge_models(self.rewards)
+
+    def auxiliary_language_models(self) -> list[str]:
+        return judge_models(self.rewards)
 
     @model_validator(mode="after")
     def _rl_consistent(self) -> Self:
         self.refuse(["sft_weight"], self.sft_data is not None, "without `sft_data`")
         if self.max_new_tokens >= self.max_length:
             raise problem(f"leaves no room for a prompt within max_length ({self.max_length}).", "max_new_tokens")
-        if not self.reward_scale or not any(reward.weight for reward in self.rewards):
+        if not (self.rewards or self.environment):
+            raise problem("the key `rewards` is required.")
+        if not self.reward_scale or not (self.environment or any(reward.weight for reward in self.rewards)):
             raise problem("every reward is multiplied by 0, so nothing would be learned.", "rewards")
         return self

@@ -49,21 +49,33 @@ class Responses(Settings):
 
     of: Annotated[str, Untracked] = key(..., "A name under `inference`. The responses of all its models are pooled.")
     rewards: Annotated[RewardList, Untracked] = key([], "What ranks them. See [rewards](#rewards).")
-    keep: Literal["all", "best", "pairs"] = key(
-        "all", "Every response, each prompt's best one, or its best as `chosen` with its worst as `rejected`."
+    keep: Literal["all", "best", "pairs", "prompts"] = key(
+        "all",
+        "Every response; each prompt's best one; its best as `chosen` with its worst as `rejected`; or only the "
+        "prompts, for RL, of which some responses pass and some fail.",
     )
-    min_reward: float | None = key(None, "The least reward of a response that is to be learned from.")
+    min_reward: float | None = key(
+        None, "The least reward of a response that is to be learned from, or that passes. Default for `prompts`: 1."
+    )
+    min_pass_rate: float | None = key(None, "Of a prompt that is kept. Default: any above 0.", ge=0, le=1)
+    max_pass_rate: float | None = key(None, "Of a prompt that is kept. Default: any below 1.", ge=0, le=1)
     min_margin: float = key(0.0, "A pair's rewards have to differ by more than this.", ge=0)
     cut_off: Literal["drop", "keep"] = key("drop", "Whether a response that reached `max_new_tokens` may be learned.")
     resources: Annotated[Resources, Untracked] = key(Resources(), "[Resources](#resources) of the scoring job.")
 
+    @property
+    def is_ranked(self) -> bool:
+        return self.keep != "all" or self.min_reward is not None
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not self.rewards and (self.keep != "all" or self.min_reward is not None):
-            raise problem("there is nothing to rank the responses by. Add `rewards`.")
-        if self.rewards and self.keep == "all" and self.min_reward is None:
+        if self.rewards and not self.is_ranked:
             raise problem("have no effect, since every response is kept. Set `keep` or `min_reward`.", "rewards")
         self.refuse(["min_margin"], self.keep == "pairs", "unless `keep` is pairs")
+        self.refuse(["min_pass_rate", "max_pass_rate"], self.keep == "prompts", "unless `keep` is prompts")
+        self.refuse(["cut_off"], self.keep != "prompts", "when only prompts are kept")
+        if self.max_pass_rate is not None and (self.min_pass_rate or 0) > self.max_pass_rate:
+            raise problem("is above `max_pass_rate`, so no prompt would be kept.", "min_pass_rate")
         self.refuse(["resources"], bool(self.rewards), "without `rewards`")
         return self
 

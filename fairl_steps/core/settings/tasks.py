@@ -5,13 +5,16 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from fairl_steps.core.registry import Registry
-from fairl_steps.core.settings.base import Deferred, Names, Settings, Untracked, key, problem, tag, union
+from fairl_steps.core.settings.base import Deferred, Names, Settings, Untracked, key, problem, shorthand, tag, union
 from fairl_steps.core.settings.experiments import Gate
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.resources import Resources
-from fairl_steps.core.settings.rewards import Reward, reward_models
+from fairl_steps.core.settings.rewards import Reward, judge_models, reward_models
+from fairl_steps.core.settings.tool_use import ToolUse
 
 Split = Literal["all", "train", "validation"]
+Turns = Literal["last", "calls", "all"]
+TURNS = "Which of a chat's replies the model is to give, each after the chat's own earlier turns"
 
 
 class Task(Settings):
@@ -36,7 +39,19 @@ class Task(Settings):
 
     def auxiliary_models(self) -> list[str]:
         """Every model that the job needs besides the one that it runs."""
-        return reward_models(self.all_rewards())
+        return reward_models(self.all_rewards()) + self.auxiliary_language_models()
+
+    def auxiliary_language_models(self) -> list[str]:
+        """Those of them that are no reward models."""
+        return judge_models(self.all_rewards())
+
+    def rivals(self) -> list[str]:
+        """The models that answer its prompts too, only to be compared with."""
+        return []
+
+    def other_datasets(self) -> list[str]:
+        """The names under `data`, or paths, that it reads besides its questions."""
+        return []
 
     def optional_packages(self) -> dict[str, str]:
         """The optional modules that it needs, each with the setting that asks for it."""
@@ -81,6 +96,8 @@ class Evaluation(Task):
     implementation: ClassVar[str]
     # For a task that reads no dataset: the function that prepares its own questions.
     reader: ClassVar[str | None] = None
+    # Whether an inference job makes its responses, so that another way of scoring asks the model nothing again.
+    scores_stored_responses: ClassVar[bool] = False
     # Whether its score is a share of questions.
     is_accuracy: ClassVar[bool] = True
 
@@ -110,12 +127,13 @@ class OnRows(Task):
         return self.data
 
 
-class Generative(OnRows, Sampling):
-    """Keys of jobs that answer a dataset's prompts, besides [generation](#generation)."""
+class Generative(OnRows, Sampling, ToolUse):
+    """Keys of jobs that answer a dataset's prompts, besides [generation](#generation) and [tools](#tools)."""
 
     synonyms: ClassVar = {"batch_size": "concurrency", "n": "samples", "num_return_sequences": "samples"}
 
     samples: int = key(1, "Replies per row.", ge=1)
+    turns: Turns = key("last", f"{TURNS}: only its last, each that calls a tool, or all.")
     confidence: bool = key(False, "Add a column with the geometric mean of each response's token probabilities.")
     seed: Annotated[int | None, Untracked] = key(None, "Default: the config's `seed`.", ge=0, lt=2**32)
 
@@ -138,12 +156,33 @@ class Generative(OnRows, Sampling):
     @model_validator(mode="after")
     def _sampled(self) -> Self:
         self.refuse(["samples", "seed"], self.temperature > 0, "unless `temperature` is above 0")
+        if self.confidence and self.uses_tools:
+            raise problem("is for single replies, and not for episodes with tools.", "confidence")
         if self.confidence and self.backend == "vllm":
             raise problem("needs `backend: builtin`.", "confidence")
         if self.backend == "vllm" and (self.resources.nodes > 1 or (self.resources.processes or 1) > 1):
             raise problem(
                 "vLLM runs as one process over one node's `gpus`. Remove `nodes` and `processes`.", "resources"
             )
+        return self
+
+
+class Sampled(Generative, Evaluation):
+    """Keys of evaluations whose every response passes or fails."""
+
+    pass_at: Annotated[list[int], shorthand(lambda k: [k], int)] = key(
+        [], "For each k, estimate how often one of k samples is right. Default: 1, 10 and so on, and `samples`."
+    )
+
+    @property
+    def reported_ks(self) -> list[int]:
+        usual = [k for k in (1, 10, 100, 1000) if k < self.samples] + [self.samples]
+        return sorted(set(self.pass_at or usual))
+
+    @model_validator(mode="after")
+    def _enough_samples(self) -> Self:
+        if wrong := [k for k in self.pass_at if not 1 <= k <= self.samples]:
+            raise problem(f"found {wrong[0]}, but k goes from 1 to `samples`, which is {self.samples}.", "pass_at")
         return self
 
 

@@ -30,7 +30,9 @@ REPLACED = {
     "max_completion_length": "max_new_tokens",
     "steps_per_generation": "minibatches",
     "num_iterations": "rollout_epochs",
-    "reward_weights multi_objective_aggregation": "rewards",
+    "max_tool_calling_iterations": "max_turns",
+    "multi_objective_aggregation": "normalize_each_reward",
+    "reward_weights": "rewards",
     "mask_truncated_completions": "mask_truncated",
     "importance_sampling_level": "method",
     "use_vllm vllm_mode vllm_server_* vllm_group_port use_transformers_* transformers_continuous_*": "backend",
@@ -48,7 +50,6 @@ REFUSED = {
     "dataloader_* remove_unused_columns average_tokens_across_devices": "fairl builds and weighs the batches itself.",
     "cast_lm_head_to_fp32": "the output head runs in the stage's `precision`.",
     "torch_compile*": "prefix trees change shape with every batch.",
-    "max_tool_calling_iterations": "rollouts do not call tools.",
 }
 # These reach TRL, but cannot change the weights.
 UNTRACKED = "report_to run_name project trackio_* log_level* disable_tqdm ddp_* torch_empty_cache_steps"

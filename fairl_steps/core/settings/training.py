@@ -205,6 +205,10 @@ class Stage(Settings):
         """The most tokens that it generates after a row."""
         return 0
 
+    def longest_row(self, stored_tokens: int) -> int:
+        """How many tokens a row can have with all that is generated after it."""
+        return stored_tokens + self.reply_tokens
+
     @property
     def new_tokens(self) -> list[str]:
         """The tokens that it adds to the vocabulary."""
@@ -256,6 +260,10 @@ class Stage(Settings):
 
     def auxiliary_models(self) -> list[str]:
         """Every model that the stage needs besides the one it starts from."""
+        return []
+
+    def auxiliary_language_models(self) -> list[str]:
+        """Those of them that are no reward models."""
         return []
 
     @property

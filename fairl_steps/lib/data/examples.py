@@ -10,7 +10,8 @@ from fairl_steps.core.settings.sources import Data
 from fairl_steps.core.specs import DataRef
 from fairl_steps.lib.data.chat import Chat, Sequence
 from fairl_steps.lib.data.messages import Message, says_nothing
-from fairl_steps.lib.data.stored import ORIGIN, RAW, UNTRAINED_TEXT, own_columns
+from fairl_steps.lib.data.stored import ORIGIN, RAW, UNTRAINED_TEXT, own_columns, turn_by_turn
+from fairl_steps.lib.data.tool_calls import with_tools
 from fairl_steps.lib.data.values import Dropped, Row, RowCounts
 
 TOO_LONG = "longer than max_length"
@@ -62,7 +63,7 @@ class Prompt(Example):
 
 @dataclass
 class Trajectory(Example):
-    """One sequence: a prompt, and the ids that the policy sampled after it, which are marked as trained."""
+    """One sequence: a prompt, the ids that the policy sampled, which are marked as trained, and its tools' results."""
 
     stored_as: ClassVar = {
         "sampler_log_probs": "sampled",
@@ -76,7 +77,11 @@ class Trajectory(Example):
     text: str = ""
     # False if it was cut off at `max_new_tokens`.
     ended: bool = True
-    # `reward`, and each part of it as `rewards/<name>`.
+    # Of an episode with tools: the messages after its prompt, what its environment added to that, and its counts.
+    messages: list[Message] = field(default_factory=list)
+    observation: str = ""
+    tool_use: dict[str, int] = field(default_factory=dict)
+    # `reward`, and each part of it as `rewards/<name>`. One that needs a verdict which cannot be read is missing.
     scores: dict[str, float] = field(default_factory=dict)
     # GRPO's, which all its tokens share.
     advantage: float = 0.0
@@ -95,6 +100,9 @@ class Encoding:
 
     max_length: int
     overlong: str = "drop"
+    # In RL: the schemas of the stage's tools, by environment; and whether each of a chat's calls is a prompt.
+    offered: dict[str, list[Row]] = field(default_factory=dict)
+    each_call: bool = False
 
 
 E = TypeVar("E", bound=Example)
@@ -184,10 +192,18 @@ def comparison(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Exa
 def prompt(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Prompt]:
     if not (row.get("prompt") or row.get("messages")):
         raise lacks(row, "a `prompt` or `messages`")
-    ids = chat.prompt(row, data)
-    if len(ids) > encoding.max_length:
+    row = with_tools(row, encoding.offered, chat.notes)
+    if not (rows := turn_by_turn(row, only_calls=True) if encoding.each_call else [row]):
+        raise Dropped("no tool call to ask for")
+    is_chat = data.chat and not row.get(RAW)
+    prompts = [
+        Prompt([Sequence.of(chat.prompt(one, data), [])], own_columns(one), row[ORIGIN], is_chat) for one in rows
+    ]
+    if not (fitting := [one for one in prompts if len(one.sequences[0].ids) <= encoding.max_length]):
         raise Dropped("the prompt and max_new_tokens are longer than max_length")
-    return [Prompt([Sequence.of(ids, [])], own_columns(row), row[ORIGIN], data.chat and not row.get(RAW))]
+    if len(fitting) < len(prompts):
+        chat.notes["chats whose later calls are left out, since they pass max_length"] += 1
+    return fitting
 
 
 def encode_rows(

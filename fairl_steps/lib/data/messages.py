@@ -170,6 +170,16 @@ def before_reply(messages: list[Message]) -> list[Message]:
     return messages[:-1] if messages[-1]["role"] == "assistant" else messages
 
 
+def with_observation(row: dict[str, Any], observation: str) -> dict[str, Any]:
+    """A row whose last question ends with what its environment has said."""
+    if not observation:
+        return row
+    turns = list(row.get("messages") or as_turns(row["prompt"], "user"))
+    last = len(before_reply(turns)) - 1
+    turns[last] = turns[last] | {"content": turns[last]["content"] + observation}
+    return row | ({"messages": turns} if row.get("messages") else {"prompt": simplified(turns, "user")})
+
+
 def simplified(value: str | list[Message], role: str) -> str | list[Message]:
     """One message of `role` with nothing but content, as plain text."""
     if isinstance(value, list) and len(value) == 1 and value[0] == {"role": role, "content": value[0]["content"]}:

@@ -100,12 +100,29 @@ def read_file(path: Path, settings: Data, known: set[str], tally: RowCounts) -> 
     raise UserError(f"{path}: the name does not tell its format. End it with one of {', '.join(FORMATS)}{PACKED_TOO}.")
 
 
+def _answer_key(path: Path, settings: Data, known: set[str]) -> dict[str, Any]:
+    """BFCL keeps its answers in files of their own, by each request's `id`. Any other file gives nothing."""
+    if "answer" not in f"{path.parent.name}/{path.name}" or format_of(path) != "json":
+        return {}
+    key = {}
+    for _, row in read_file(path, settings, known, RowCounts()):
+        if row.keys() != {"id", "ground_truth"}:
+            return {}
+        key[str(row["id"])] = row["ground_truth"]
+    return key
+
+
 def read_rows(source: Source, settings: Data, known: set[str], tally: RowCounts) -> Rows:
     if source.kind != "files":
         yield from _dataset(source, settings)
         return
-    for path in map(Path, source.files):
-        yield from ((f"{path}, {place}", row) for place, row in read_file(path, settings, known, tally))
+    paths = list(map(Path, source.files))
+    keys = {path: key for path in paths if paths[1:] and (key := _answer_key(path, settings, known))}
+    answers = {number: answer for key in keys.values() for number, answer in key.items()}
+    for path in paths if len(keys) == len(paths) else [path for path in paths if path not in keys]:
+        for place, row in read_file(path, settings, known, tally):
+            joined = {"ground_truth": answers.get(str(row.get("id")))} if keys else {}
+            yield f"{path}, {place}", joined | row
 
 
 class Spelling:

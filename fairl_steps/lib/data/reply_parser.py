@@ -106,6 +106,16 @@ class ReplyParser:
             reply.content = re.sub(self.thinking.framing, "", reply.content).strip()
         return reply
 
+    def has_malformed_call(self, reply: ParsedReply) -> bool:
+        """Whether a finished reply begins a call that cannot be read."""
+        form = self.call_form or {}
+        openings = [form["open"]] if isinstance(form.get("open"), str) else form.get("open") or []
+        patterns = [
+            *map(re.escape, filter(str.strip, map(str.strip, openings))),
+            *filter(None, [form.get("open_pattern")]),
+        ]
+        return reply.finished and not reply.tool_calls and any(re.search(one, reply.content) for one in patterns)
+
 
 def _calls(text: str, form: CallForm, tools: Tools) -> tuple[list[Message], str]:
     """A text's tool calls, and the rest of it. If one is malformed, all of it stays text."""

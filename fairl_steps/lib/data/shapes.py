@@ -136,6 +136,40 @@ def _segments(row: Row) -> Row:
     }
 
 
+def _in_json_types(schema: Any) -> Any:
+    """BFCL writes Python's names for types."""
+    if not isinstance(schema, dict):
+        return list(map(_in_json_types, schema)) if isinstance(schema, list) else schema
+    schema = {name: _in_json_types(value) for name, value in schema.items()}
+    names = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
+    return schema | {"type": names.get(kind, kind)} if isinstance(kind := schema.get("type"), str) else schema
+
+
+def _bfcl(row: Row) -> Row:
+    question = row.get("question")
+    if not (isinstance(question, list) and question and isinstance(question[0], list)):
+        return {"prompt": question}  # Any other column called `function`.
+    if question[1:]:
+        raise UserError("this request has several turns, which need BFCL's own back ends. Use its single-turn files.")
+    return {"prompt": question[0], "tools": _in_json_types(row.get("function")), "answer": row.get("ground_truth")}
+
+
+def _mbpp(row: Row) -> Row:
+    """Only the tests tell what the function is called, so MBPP's prompts show them."""
+    task, tests = row.get("text") or row.get("prompt"), row.get("test_list")
+    if not (isinstance(task, str) and isinstance(tests, list) and "code" in row):
+        return {"prompt": task}
+    prompt = "\n".join([f"{task}\nYour code should pass these tests:\n", *map(str, tests)])
+    return {"prompt": prompt, "completion": f"```python\n{as_text(row.get('code'), 'code').strip()}\n```"}
+
+
+def _labelled_pair(row: Row) -> Row:
+    if (label := str(row.get("label"))) not in ("1", "2"):
+        raise Dropped("its label is neither 1 nor 2")
+    chosen, rejected = (row.get(f"output_{side}") for side in ("12" if label == "1" else "21"))
+    return {"prompt": row.get("input"), "chosen": chosen, "rejected": rejected, "label": None}
+
+
 PAIR = {"chosen": "chosen", "rejected": "rejected"}
 SHAPES = [
     renaming("prompt and completion", prompt="prompt", completion="completion"),
@@ -190,6 +224,10 @@ FURTHER_SHAPES = [
         {"instruction", "chosen_response", "rejected_response"},
         _alpaca(chosen="chosen_response", rejected="rejected_response"),
     ),
+    Shape("BFCL", {"question", "function"}, _bfcl),
+    Shape("LLMBar", {"input", "output_1", "output_2", "label"}, _labelled_pair),
+    Shape("MBPP", {"text", "test_list"}, _mbpp),
+    Shape("MBPP", {"prompt", "test_list"}, _mbpp),
     Shape("ranked answers", {"prompt", "answers"}, _ranked),
     Shape("Alpaca", {"instruction", "completion"}, _alpaca(completion="completion")),
     Shape("Alpaca", {"instruction", "revision"}, _alpaca(completion="revision")),

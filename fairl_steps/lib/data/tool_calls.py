@@ -1,12 +1,16 @@
 """Tools and tool calls, from the spellings of OpenAI, Anthropic and ShareGPT into the one that chat templates take."""
 
 import json
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
-from fairl_steps.core.errors import UserError, brief
+from fairl_steps.core.errors import UserError, brief, suggest
 from fairl_steps.lib.data.values import Row, Struct, parsed
 
 Tools = list[Row] | None
+# What a model is told in place of a result.
+MALFORMED = "Error: the tool call could not be read. Write it again, in the form that was given."
 
 
 def _without_absent(value: Any) -> Any:
@@ -54,6 +58,25 @@ def to_tools(value: Any) -> Tools:
     return list(map(_tool, tools or [])) or None
 
 
+def environment_of(row: Row, offered: Collection[str]) -> str:
+    """Which of a job's environments a row is for. The name is empty where the job has only one, or none."""
+    if "" in offered:
+        return ""
+    if (name := str(row.get("environment"))) not in offered:
+        raise UserError(f"the row's 'environment' is {brief(row.get('environment'))}. {suggest(name, offered)}")
+    return name
+
+
+def with_tools(row: Row, offered: dict[str, list[Row]], notes: Counter[str]) -> Row:
+    """A row with the tools that its job can run. `offered` holds their schemas, by environment."""
+    if not offered:
+        return row
+    tools = offered[environment_of(row, offered)] or None
+    if row.get("tools") and row["tools"] != tools:
+        notes["rows whose own `tools` give way to the job's"] += 1
+    return row | {"tools": tools}
+
+
 def drop_undeclared_nulls(messages: list[Row], tools: Tools) -> None:
     """Removes arguments of None that their tool does not have: a table has added them from other rows' calls."""
     schemas = {tool["function"].get("name"): tool["function"].get("parameters") for tool in tools or []}
@@ -85,3 +108,15 @@ def shown_with_calls(text: str, calls: object) -> str:
         except UserError:
             lines.append(f"calls {json.dumps(call, ensure_ascii=False)}")
     return "\n".join(lines)
+
+
+def shown_turns(messages: list[Row]) -> str:
+    """For people and judges: each turn after its role."""
+    return "\n".join(f"{one['role']}: {shown_with_calls(one['content'], one.get('tool_calls'))}" for one in messages)
+
+
+def shown_response(line: Row) -> str:
+    """A line of responses.jsonl or samples.jsonl. An endpoint's calls come beside its text, not in it."""
+    if "tool_use" in line:
+        return shown_turns(line["trajectory"])
+    return shown_with_calls(str(line.get("response", line.get("prediction", ""))), line.get("tool_calls"))

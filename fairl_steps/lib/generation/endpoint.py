@@ -12,11 +12,15 @@ from fairl_steps.core.progress import Progress, say, warn
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.services import Endpoint, expand
 from fairl_steps.core.specs import Spec
+from fairl_steps.lib.data.messages import before_reply, conversation
 from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.stored import ORIGIN
+from fairl_steps.lib.data.tool_calls import MALFORMED
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.generation.chat_completions import REFUSAL, read_reply, request_body
 from fairl_steps.lib.http import Client, Refused
+from fairl_steps.lib.tools.session import Session, check_tools_answer
+from fairl_steps.lib.tools.toolbox import Toolbox
 
 # In a job's work folder: what its manifest is to say of the endpoint.
 FACTS = "endpoint.json"
@@ -61,8 +65,29 @@ class ChatClient(Client):
                 if refusal.parameter not in body or not self._do_without(refusal.parameter):
                     raise
 
+    def episode(self, toolbox: Toolbox, row: Row, seed: int | None) -> Row:
+        """As `reply`, with the job's tools."""
+        session, usage = Session(toolbox, row), Counter[str]()
+        asked = before_reply(conversation(session.row))
+        while True:
+            # Servers take a tool's message only after a call that they could read.
+            turns = [
+                {"role": "user", "content": MALFORMED} if one["content"] == MALFORMED else one
+                for one in session.messages
+            ]
+            line = self.reply({"messages": [*asked, *turns], "tools": row.get("tools")}, seed)
+            reply = ParsedReply.from_line(line)
+            usage.update(line.get("usage", {}))
+            if not session.add_reply(reply, bool(line.get("tool_calls")) and not reply.tool_calls):
+                break
+            session.results()
+        session.finish()
+        session.close()
+        refused = {"finish_reason": REFUSAL} if line["finish_reason"] == REFUSAL else {}
+        return session.to_line() | {"usage": dict(usage)} | refused
 
-def _is_about_the_prompt(failure: Failure) -> bool:
+
+def is_about_the_prompt(failure: Failure) -> bool:
     if not (isinstance(failure, Refused) and failure.status in ABOUT_ONE_PROMPT):
         return False
     return failure.parameter is None or failure.parameter.startswith(("messages", "prompt", "input", "tools"))
@@ -97,7 +122,13 @@ def _record_usage(spec: Spec, replies: list[Row], client: ChatClient) -> None:
 
 
 def ask(
-    spec: Spec, endpoint: Endpoint, settings: Sampling, rows: list[Row], samples: int, job_seed: int
+    spec: Spec,
+    endpoint: Endpoint,
+    settings: Sampling,
+    rows: list[Row],
+    samples: int,
+    job_seed: int,
+    toolbox: Toolbox | None = None,
 ) -> list[list[Row]]:
     """For each row, its samples."""
     client = ChatClient(endpoint, settings)
@@ -114,15 +145,17 @@ def ask(
             return
         seed = int(hash_value([job_seed, row, number])[:7], 16) if settings.temperature else None
         try:
-            sample = client.reply(rows[row], seed)
+            sample = client.episode(toolbox, rows[row], seed) if toolbox else client.reply(rows[row], seed)
         except Failure as failure:
             placed = type(failure)(f"{rows[row].get(ORIGIN, f'question {row + 1}')}: {failure}")
-            if not _is_about_the_prompt(failure):
+            if not is_about_the_prompt(failure):
                 stopping.set()
                 raise placed from None
             with writing:
                 refusals[row, number] = placed
             return
+        with writing:  # Before it is saved, so that no episode without its tools is ever kept.
+            check_tools_answer(one.get("tool_use", {}) for one in [*replies.values(), sample])
         with writing, (spec.work / "replies.jsonl").open("a", encoding="utf-8") as file:
             file.write(json_line([row, number, sample]))
             replies[row, number] = sample

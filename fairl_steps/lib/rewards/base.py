@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fairl_steps.core.errors import brief
 from fairl_steps.core.settings.sources import Data
-from fairl_steps.lib.data.messages import before_reply
+from fairl_steps.lib.data.messages import Message, before_reply
 from fairl_steps.lib.data.replies import ParsedReply
 from fairl_steps.lib.data.stored import RAW, own_columns
 from fairl_steps.lib.data.values import Row
@@ -24,11 +24,29 @@ class Completion:
     parsed: ParsedReply | None = None
     # For a server that wants it: the prompt as the policy read it, and the token that ended the reply.
     framing: tuple[str, str] | None = None
+    # Of an episode with tools: all its messages after the prompt. `text` and `parsed` are then its last reply's.
+    trajectory: list[Message] | None = None
+    # Its environment as the episode left it, and what that gave from `get_reward`, by the class's name.
+    environment: object = None
+    own_rewards: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, reply: ParsedReply, stored: Row, data: Data) -> "Completion":
         """For a row as preparation has stored it."""
         return cls(reply.text, own_columns(stored), data.chat and not stored.get(RAW), reply)
+
+    @classmethod
+    def of_line(cls, line: Row, stored: Row, data: Data) -> "Completion":
+        """For a line of responses.jsonl."""
+        completion = cls.of(ParsedReply.from_line(line), stored, data)
+        completion.trajectory, completion.own_rewards = line.get("trajectory"), line.get("environment_reward") or {}
+        return completion
+
+    @property
+    def tool_calls(self) -> list[Message]:
+        if self.trajectory is None:
+            return self.reply.tool_calls
+        return [call for message in self.trajectory for call in message.get("tool_calls", [])]
 
     @property
     def reply(self) -> ParsedReply:
@@ -43,6 +61,8 @@ class Completion:
 
 
 Scorer = Callable[[list[Completion]], list[float]]
+# A scorer that may have no score for some.
+Marker = Callable[[list[Completion]], list[float | None]]
 
 
 def columns(completions: list[Completion]) -> dict[str, list[Any]]:

@@ -4,8 +4,8 @@ import pkgutil
 from collections.abc import Callable
 
 from fairl_steps.core.errors import UserError
-from fairl_steps.core.settings.rewards import ModelReward, Reward, reward_titles
-from fairl_steps.lib.rewards.base import Completion, Scorer, checked
+from fairl_steps.core.settings.rewards import JudgeReward, ModelReward, Reward, reward_titles
+from fairl_steps.lib.rewards.base import Completion, Marker, Scorer, checked
 
 
 def scorer_for(reward: Reward) -> Scorer:
@@ -15,22 +15,34 @@ def scorer_for(reward: Reward) -> Scorer:
 
 
 class Rewards:
-    def __init__(self, rewards: list[Reward], load_model: Callable[[str], Scorer]) -> None:
+    def __init__(
+        self, rewards: list[Reward], load_model: Callable[[ModelReward | JudgeReward], Scorer | Marker]
+    ) -> None:
         self.scorers = {
-            title: (reward, load_model(reward.model) if isinstance(reward, ModelReward) else scorer_for(reward))
+            title: (reward, load_model(reward) if isinstance(reward, ModelReward | JudgeReward) else scorer_for(reward))
             for title, reward in zip(reward_titles(rewards), rewards, strict=True)
         }
 
     def __call__(self, completions: list[Completion]) -> list[dict[str, float]]:
-        """For each completion its `reward`, and each part of it unweighted, as `rewards/<name>`."""
-        scores = [{"reward": 0.0} for _ in completions]
+        """For each completion its `reward`, and each part of it unweighted, as `rewards/<name>`.
+
+        Where a judge's verdict cannot be read, that part is missing, and so is a sum that needs it.
+        """
+        scores = [
+            {"reward": sum(one.own_rewards.values(), 0.0)} | {f"rewards/{k}": v for k, v in one.own_rewards.items()}
+            for one in completions
+        ]
         for title, (reward, scorer) in self.scorers.items():
             given = scorer(completions) if completions else []
             try:
-                values = checked(given, len(completions))
+                values = given if isinstance(reward, JudgeReward) else checked(given, len(completions))
             except ValueError as error:
                 raise UserError(f"the reward {title} {error}.") from None
             for score, value in zip(scores, values, strict=True):
-                score[f"rewards/{title}"] = value
-                score["reward"] += reward.weight * value
+                if value is not None:
+                    score[f"rewards/{title}"] = value
+                if value is None and reward.weight:
+                    score.pop("reward", None)
+                elif "reward" in score:
+                    score["reward"] += reward.weight * (value or 0)
         return scores

@@ -1,18 +1,24 @@
 """A job's rewards, with their models loaded."""
 
-from pathlib import Path
+from functools import partial
 
-from fairl_steps.core.errors import UserError
-from fairl_steps.core.files import hash_file
-from fairl_steps.core.settings.rewards import Reward
+from fairl_steps.core.settings.rewards import JudgeReward, ModelReward, Reward
 from fairl_steps.core.specs import Spec
+from fairl_steps.lib.judging.judges import load_judge
+from fairl_steps.lib.judging.questions import marks
+from fairl_steps.lib.rewards.base import Marker, Scorer
 from fairl_steps.lib.rewards.combined import Rewards
 from fairl_steps.lib.rewards.model import ModelScorer
+from fairl_steps.lib.user_code import check_unchanged
 
 
 def load_rewards(spec: Spec, rewards: list[Reward], budget: int, share_prefixes: bool = True) -> Rewards:
-    for path, planned in spec.files.items():
-        if not Path(path).is_file() or hash_file(Path(path)) != planned:
-            raise UserError(f"{path} has changed since the run began. Run again to use its new content.")
+    check_unchanged(spec)
     offload = "frozen" in spec.resources.offload
-    return Rewards(rewards, lambda name: ModelScorer(spec.helpers[name], spec.store, budget, share_prefixes, offload))
+
+    def load(reward: ModelReward | JudgeReward) -> Scorer | Marker:
+        if isinstance(reward, JudgeReward):
+            return partial(marks, load_judge(spec, reward.model, reward, budget, share_prefixes), reward.rubric)
+        return ModelScorer(spec.helpers[reward.model], spec.store, budget, share_prefixes, offload)
+
+    return Rewards(rewards, load)

@@ -19,10 +19,11 @@ class Result:
 
     id: str
     summary: dict[str, Any]
-    scores: list[float] | None
+    scores: list[float | None] | None
     answers: list[str]
     basis: str | None
     own_scores: list[float] | None
+    clusters: list[int] | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Result":
@@ -37,11 +38,25 @@ class Result:
         return self.value if self.summary["higher_is_better"] else -self.value
 
 
+def _paired(result: Result, other: Result) -> list[tuple[float, float]]:
+    """The scores of the questions that both have one for. A chat's turns count as one, with their part in the mean."""
+    both = zip(result.scores or [], other.scores or [], strict=True)
+    pairs = [(one, rival) for one, rival in both if one is not None and rival is not None]
+    if not result.clusters:
+        return pairs
+    sums = dict.fromkeys(result.clusters, (0.0, 0.0))
+    for cluster, (one, rival) in zip(result.clusters, pairs, strict=True):
+        sums[cluster] = sums[cluster][0] + one, sums[cluster][1] + rival
+    return [(one * len(sums) / len(pairs), rival * len(sums) / len(pairs)) for one, rival in sums.values()]
+
+
 def measure(result: Result, other: Result) -> Finding:
     """How a model differs from another, question by question; or nothing, if their scores cannot be paired."""
     if not (result.scores and len(result.scores) == len(other.scores or []) and result.basis == other.basis):
         return {}
-    measured = compare(result.scores, other.scores or [])
+    if not (pairs := _paired(result, other)):
+        return {}
+    measured = compare(*map(list, zip(*pairs, strict=True)))
     counted = compare(result.own_scores, other.own_scores) if result.own_scores and other.own_scores else measured
     up, down, higher = counted["up"], counted["down"], result.summary["higher_is_better"]
     sides = {"wins": up, "losses": down} if higher else {"wins": down, "losses": up}

@@ -1,6 +1,7 @@
 """Scores and differences in words, the same in the terminal, in the report and in a gate's message."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -51,3 +52,22 @@ def with_interval_columns(row: Finding) -> Finding:
     for name, value in row.items():
         flat |= dict(zip(("low", "high"), value or (None, None), strict=True)) if name == "interval" else {name: value}
     return flat
+
+
+def remarks(summary: Finding) -> str:
+    """What belongs beside a score: pass@k, the use of tools, and what a judge's verdicts may have gone by."""
+    percent = partial(score, metric="accuracy")
+    found = [f"pass@{k} {percent(share)}" for k, share in summary.get("pass_at", {}).items() if k != "1"]
+    if "name_accuracy" in summary:
+        found.append(f"right names {percent(summary['name_accuracy'])}")
+    if used := summary.get("tool_use"):
+        found.append(f"{used['calls']:,} tool calls, {used['errors'] + used['malformed'] + used['timeouts']:,} failed")
+    if "mean_length" in summary:
+        found.append(f"mean length {summary['mean_length']:.0f} characters")
+    if summary.get("order_decided") is not None:
+        found.append(f"the order decided {percent(summary['order_decided'])}")
+    if labels := summary.get("labels"):
+        found.append(f"the judge agrees with {percent(labels['agreement'])} of {labels['n']:,} labels")
+    if (corrected := summary.get("corrected_accuracy")) is not None:
+        found.append(f"corrected {percent(corrected)} {interval(summary['corrected_interval'], 'accuracy')}")
+    return "; ".join(found)

@@ -158,7 +158,7 @@ function subjects(task) {
 // Shows the first `shown` of the questions with these numbers, each with the answers of the models in `columns`.
 function answers(job, columns, numbers, pattern = null, shown = ROWS_AT_ONCE) {
   const answer = (column, number) => {
-    const score = job.scores?.[column][number];
+    const score = job.scores?.[column][number] ?? undefined;
     const verdict = job.metric === "accuracy" ? ["wrong", "right"][score] : undefined;
     const note = score === undefined ? [] : [element("small", {}, verdict ?? `${job.metric} ${score}`)];
     return cell(job.models[column], verdict ?? "", ...marked(job.answers[column][number], pattern), ...note);
@@ -224,7 +224,7 @@ function changes() {
     const [task, model, rival] = pairs.get(picker.value);
     const job = data.jobs[task];
     const [before, after] = [rival, model].map((name) => job.models.indexOf(name));
-    const gain = (number) => (job.scores[after][number] - job.scores[before][number]) * (job.higher ? 1 : -1);
+    const gain = (number) => ((job.scores[after][number] ?? NaN) - (job.scores[before][number] ?? NaN)) * (job.higher ? 1 : -1);
     const side = (title, sign) => {
       const numbers = [...job.questions.keys()].filter((n) => sign * gain(n) > 0).sort((a, b) => sign * (gain(b) - gain(a)));
       return element("div", { className: title.toLowerCase() }, element("h3", { style: "margin-top:12px" }, title), ...answers(job, [before, after], numbers));

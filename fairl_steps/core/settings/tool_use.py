@@ -1,0 +1,41 @@
+"""Keys that let a model call tools between its turns."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from fairl_steps.core.settings.base import Names, Settings, Untracked, as_list, key, problem
+
+Location = Annotated[str, Field(pattern=r"^.+:\w+$")]
+
+
+class ToolUse(Settings):
+    """Keys of RL stages, inference jobs and evaluations that let the model [call tools](agents.md)."""
+
+    tools: Annotated[list[Location], as_list, Untracked] = key(
+        [], "Python functions, each as `file.py:name` or `module:name`."
+    )
+    environment: Annotated[Location | dict[str, Location] | None, Untracked] = key(
+        None, "A class whose public methods are tools; or several by name, for rows with an `environment` column."
+    )
+    depends: Annotated[Names, Untracked] = key([], "Other files whose content decides what the tools do.")
+    max_turns: int = key(8, "Most replies in an episode. `max_new_tokens` holds for each.", ge=2)
+    tool_timeout: float = key(60.0, "Seconds for one call.", gt=0)
+    max_tool_output: int = key(4000, "Most characters of a result. A longer one loses its middle.", ge=20)
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
+    def environments(self) -> dict[str, str]:
+        """By the value of a row's `environment` column. The name of one that serves every row is empty."""
+        return {"": self.environment} if isinstance(self.environment, str) else self.environment or {}
+
+    @model_validator(mode="after")
+    def _tools_consistent(self) -> Self:
+        limits = ["depends", "max_turns", "tool_timeout", "max_tool_output"]
+        self.refuse(limits, self.uses_tools, "without `tools` or an `environment`")
+        if len({tool.rpartition(":")[2] for tool in self.tools}) < len(self.tools):
+            raise problem("has two functions of one name, which a model could not tell apart.", "tools")
+        return self

@@ -188,7 +188,9 @@ def test_a_job_that_dies_unheard_and_is_forgotten_is_submitted_again(project):
     slurm("scancel", "--signal=KILL", "--full", live_job("s"))
     wait_for(lambda: not slurm("squeue", "--noheader", "--states=all"), 180)
     run.send_signal(signal.SIGCONT)
-    assert "Slurm no longer knows why" in finish(run, project) and project.weights("s")
+    finish(run, project)
+    assert any("Slurm no longer knows why" in log.read_text() for log in Path(".snakemake/log").iterdir())
+    assert project.weights("s") and len(submitted("s")) == 2
 
 
 @on_cluster

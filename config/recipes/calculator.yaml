@@ -25,7 +25,6 @@ stages:
     eval_steps: 6
 
 evaluation:
-  alone: {task: gsm8k, data: products, models: base, max_new_tokens: 48}
   with_calculator:
     task: gsm8k
     data: products

@@ -16,9 +16,8 @@ from test_slurm import STEADY, finish
 from test_workflow import start
 
 RAY = str(Path(sys.executable).with_name("ray"))
-# The last lets a node have a loopback address.
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_memory_monitor_refresh_ms": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-SMALL = ["--num-cpus=2", "--num-gpus=1", "--object-store-memory=100000000", "--node-ip-address=127.0.0.1"]
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_memory_monitor_refresh_ms": "0"}
+SMALL = ["--num-cpus=2", "--num-gpus=1", "--object-store-memory=100000000", "--node-ip-address=127.0.1.1"]
 
 
 def add_node(*options):
@@ -52,13 +51,13 @@ def test_the_whole_pipeline_runs_on_two_nodes_and_outlives_one_of_them(project):
     )
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as sockets:
         add_node("--head", f"--temp-dir={sockets}")
-        add_node("--address=127.0.0.1:6379")
+        add_node("--address=127.0.1.1:6379")
         run = start(project, "--profile", "profile", "all", **hooks(project, before_step(pause)))
         subprocess.run([RAY, "job", "stop", wait_for(lambda: read("sft-3"), 600)], check=True)
         wait_for(Path("dpo-4").exists, 600)
         os.kill(raylets()[-1], signal.SIGKILL)
         Path("release").touch()
-        add_node("--address=127.0.0.1:6379")
+        add_node("--address=127.0.1.1:6379")
         output = finish(run, project)
         doctor = project.fairl("doctor", "--profile", "profile", "--gpus", "0")
     assert "sft: resuming from step 3" in output and re.search("dpo: resuming from step [3-7]", output)

@@ -67,6 +67,11 @@ class Step:
         return True
 
     @classmethod
+    def remark_on_change(cls, old: Spec, new: Spec) -> str | None:
+        """What `fairl status` adds to the reasons why a job is out of date."""
+        return None
+
+    @classmethod
     def damaged_files(cls, spec: Spec, manifest: Manifest) -> list[Path]:
         """The files of a stored result that have been deleted or changed."""
         return Store(spec.store).damaged_files(spec.id, manifest)

@@ -120,8 +120,10 @@ class Checkpoints:
                 return path, index
         return None
 
-    def writing(self, step: int, state: dict[str, Any]) -> AbstractContextManager[Path]:
-        return all_ranks_write(self.folder / f"checkpoint-{step}", {"step": step, "layout": self.layout} | state)
+    def writing(self, step: int, state: dict[str, Any], folder: Path | None = None) -> AbstractContextManager[Path]:
+        return all_ranks_write(
+            folder or self.folder / f"checkpoint-{step}", {"step": step, "layout": self.layout} | state
+        )
 
     def prune(self, keep: int, step: int) -> list[dict[str, Any]]:
         """Keep the last checkpoints up to `step`, and return their indices. Any later one is damaged."""

@@ -73,7 +73,8 @@ class DpoTrainer(StageTrainer[Dpo, Pair], DPOTrainer):
         found = self._reference({n: e for n, e in zip(names, examples, strict=True) if n not in self.reference_cache})
         for name, example in zip(names, examples, strict=True):
             example.reference_log_probs = found.get(name) or self.reference_cache[name]
-        if self.setup.steps > self.setup.steps_per_epoch or not torch.is_grad_enabled():  # They will come again.
+        come_again = self.setup.steps > self.setup.steps_per_epoch or not torch.is_grad_enabled()
+        if come_again or self.trunk:  # A longer run may see them again.
             self.reference_cache |= found
         return super().micro_batches(examples)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fairl_steps.core.plan.fingerprint import VERSIONS, tracked
+from fairl_steps.core.plan.fingerprint import VERSIONS, fingerprint, tracked
 from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings import trainer_keys
 from fairl_steps.core.settings.experiments import Wandb
@@ -16,6 +16,9 @@ from fairl_steps.core.step import STEPS, Step
 from fairl_steps.merge.jobs import helpers_to_load, model_to_load
 from fairl_steps.train.deepspeed_file import read_deepspeed
 
+# In scratch: the states from which longer runs can go on.
+TRUNKS = "trunks"
+
 
 class TrainSpec(Spec):
     settings: AnyStage
@@ -25,6 +28,8 @@ class TrainSpec(Spec):
     deepspeed: dict[str, Any] | None = None
     tensorboard: Path | None = None
     wandb: Wandb | None = None
+    # What it has in common with the runs that differ only in length, if their first steps are the same.
+    trunk: str | None = None
 
     @property
     def trained(self) -> ModelRef:
@@ -121,8 +126,21 @@ class Train(Step):
         return graded or root.template_holds("[gMASK]") or (bool(rewards) and root.marks_reasoning)
 
     @classmethod
+    def remark_on_change(cls, old: Spec, new: Spec) -> str | None:
+        assert isinstance(old, TrainSpec) and isinstance(new, TrainSpec)
+        before, now = old.settings, new.settings
+        if (before.max_steps, before.epochs) == (now.max_steps, now.epochs):
+            return None
+        if reason := now.why_not_continued:
+            return f"it starts from step 0, since {reason}, and a longer run will go on from a shorter one"
+        kept = any((new.scratch / TRUNKS).glob(f"{new.trunk}-*/step-*"))
+        return "it goes on from the state that a shorter run has kept, if there is one" if kept else None
+
+    @classmethod
     def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
         config, key, sweep = planner.config, (section, name), planner.sweep_of.get(name)
+        if config.stages[name].step != cls.name:
+            return
         stage = config.stages[name].model_copy(update={"learning_rate": config.stages[name].peak_learning_rate})
         with planner.at(*key, "resources", "deepspeed"):
             deepspeed = read_deepspeed(stage)
@@ -137,22 +155,23 @@ class Train(Step):
         rewards, files = planner.rewards(stage.all_rewards(), *key)
         tools, tool_files = planner.tools(stage, *key)
         critic, released = stage.critic_source, _as_first_released(stage)
+        ingredients: dict[str, object] = {
+            "settings": stage,
+            "seed": seed,
+            "start": identity(start),
+            "data": [data[dataset].id for dataset in stage.datasets()],
+            "micro_batch_size": stage.fixed_micro_batch if stage.couples_rows else None,
+            "eval_steps": stage.eval_steps if stage.early_stopping else None,
+            "rewards": rewards,
+            "tools": tools,
+            "critic": identity(auxiliary[critic]) if critic in auxiliary else critic,
+        }
         spec = planner.add(
             cls,
             TrainSpec,
             name,
             kind=stage.method,
-            ingredients={
-                "settings": stage,
-                "seed": seed,
-                "start": identity(start),
-                "data": [data[dataset].id for dataset in stage.datasets()],
-                "micro_batch_size": stage.fixed_micro_batch if stage.couples_rows else None,
-                "eval_steps": stage.eval_steps if stage.early_stopping else None,
-                "rewards": rewards,
-                "tools": tools,
-                "critic": identity(auxiliary[critic]) if critic in auxiliary else critic,
-            },
+            ingredients=ingredients,
             formerly=_former_settings(stage, released),
             key=key,
             group=sweep or name,
@@ -173,6 +192,11 @@ class Train(Step):
         )
         if released and spec.version < VERSIONS.get(stage.method, 1):
             spec.settings = released
+        if not stage.why_not_continued:
+            alike = {"settings": spec.settings.without_length(), "servers": list(spec.servers.values())}
+            spec.trunk = fingerprint(stage.method, spec.version, ingredients | alike)
+        if shorter := config.shorter_twins.get(name):
+            planner.plan.jobs[spec.id].needs += planner.plan.targets[shorter]
         values = planner.document.sweeps[sweep][name] if sweep else {}
         planner.add_model(spec.trained, ModelNote(parent=stage.start, sweep=sweep, values=values), bool(stage.lora))
         planner.plan.links[f"stages/{name}"] = spec.id

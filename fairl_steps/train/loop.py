@@ -23,6 +23,7 @@ from fairl_steps.train.metrics_log import Averages, MetricsLog
 from fairl_steps.train.setup import S, Setup
 from fairl_steps.train.trackers import Trackers
 from fairl_steps.train.trainer_state import CheckpointingTrainer
+from fairl_steps.train.trunks import CHECKPOINT, Trunk
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Position:
     best: float | None = None
     best_step: int | None = None
     since_best: int = 0
+    # The step of a shorter run's state that it has gone on from.
+    continued_from: int | None = None
 
 
 class StageTrainer(CheckpointingTrainer[S, E]):
@@ -53,14 +56,22 @@ class StageTrainer(CheckpointingTrainer[S, E]):
         )
         self.snapshot_steps = set(setup.stage.snapshot_schedule(setup.steps)) - {setup.steps}
         self.asked_to_stop = False
+        self.trunk = Trunk(setup.spec, [self.checkpoint_layout, setup.precision]) if setup.spec.trunk else None
 
     def fit(self) -> dict[str, Any]:
         """Train, or go on training, and write the weights into the output. Returns facts for the manifest."""
         setup = self.setup
+        is_fresh = not (setup.spec.rebuild_before or any(setup.spec.work.glob("checkpoint-*")))
+        if self.trunk and is_fresh and hardware.rank() == 0:
+            self.trunk.adopt(min(setup.stage.steady_steps(setup.steps), setup.steps - 1), self.snapshot_steps)
+        hardware.barrier()
         folder, index = self.checkpoints.latest() or (None, {"step": 0, "position": {}})
         self.position, self.saved_step = Position(**index["position"]), index["step"]
         self.metrics_log.rewind(index["step"], self.position.validated)
-        if folder:
+        if index.get("is_trunk"):
+            self.position.continued_from = index["step"]
+            say(f"going on from step {index['step']} of a shorter run")
+        elif folder:
             say(f"resuming from step {index['step']}")
         self.progress = Progress("step", setup.steps, index["step"])
         self.trackers = Trackers(setup.spec, index["step"], setup.running)
@@ -106,6 +117,12 @@ class StageTrainer(CheckpointingTrainer[S, E]):
             if step < self.setup.steps:
                 self._checkpoint(step)
             raise
+        if self.trunk and step == self.setup.stage.steady_steps(self.setup.steps):
+            state = {"position": asdict(self.position), "is_trunk": True}
+            with self.checkpoints.writing(step, state, self.trunk.incoming / CHECKPOINT) as folder:
+                self.write_checkpoint(folder)
+            if hardware.rank() == 0:
+                self.trunk.keep(step)
         if self.control.should_training_stop:
             return
         self.clock.stepped()
@@ -228,6 +245,7 @@ class StageTrainer(CheckpointingTrainer[S, E]):
             "steps": best_step or self.state.global_step,
             "steps_run": self.state.global_step,
             "snapshots": snapshots,
+            **({"continued_from": self.position.continued_from} if self.position.continued_from else {}),
         }
 
 

@@ -15,6 +15,7 @@ from fairl_steps.core.plan.pending import damage, schedule
 from fairl_steps.core.progress import duration, quiet, warn
 from fairl_steps.core.runtime.supervisor import outside_packages
 from fairl_steps.core.specs import ModelRef, Spec
+from fairl_steps.core.step import STEPS
 from fairl_steps.core.store.artifacts import Manifest, Store
 from fairl_steps.core.store.locks import is_held
 from fairl_steps.core.store.records import is_live, last_made
@@ -99,7 +100,8 @@ def changes(plan: Plan, new: Spec, manifest: Manifest) -> list[str]:
     if not found and "settings" in after:
         sides = [{name: side["settings"].get(name) for name in SOMETIMES} for side in (before, after)]
         found += _differences("", *sides, *sides)
-    return found or ["a parent has been rebuilt" if old.id == new.id else "what it is made from has changed"]
+    found = found or ["a parent has been rebuilt" if old.id == new.id else "what it is made from has changed"]
+    return [*found, *filter(None, [STEPS[new.step].remark_on_change(old, new)])]
 
 
 def _is_live(plan: Plan) -> bool:

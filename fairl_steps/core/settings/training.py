@@ -96,6 +96,8 @@ class Stage(Settings):
         "max_completion_length": "max_new_tokens",
     }
     makes: ClassVar[Literal["language", "reward"]] = "language"
+    # The step that makes it.
+    step: ClassVar[str] = "train"
     # Its trainer, as `module:class`.
     implementation: ClassVar[str]
     # What its validation measures, beginning with the metric that variants are compared by.
@@ -241,6 +243,30 @@ class Stage(Settings):
     def decay_steps(self, total: int) -> int:
         return int(self.decay) if self.decay >= 1 else math.ceil(self.decay * total)
 
+    def steady_steps(self, total: int) -> int:
+        """Those before the learning rate begins to fall."""
+        return total - (self.decay_steps(total) if self.schedule == "wsd" else 0)
+
+    @property
+    def why_not_continued(self) -> str | None:
+        """Why its first steps are not those of a longer run, with what to set instead."""
+        if self.schedule not in ("constant", "wsd"):
+            return f"a {self.schedule} schedule depends on the length. Use `schedule: wsd`, with `warmup` in steps"
+        if 0 < self.warmup < 1:
+            return "its warm-up is a share of the length. Give `warmup` in steps"
+        return "early stopping depends on the length. Do without it" if self.early_stopping else None
+
+    def without_length(self) -> Self:
+        """With the keys that cannot change its steady steps at their defaults."""
+        fields = type(self).model_fields
+        keys = ("max_steps", "epochs", "schedule", "decay", "snapshots", "snapshot_steps")
+        return self.model_copy(update={name: fields[name].default for name in keys})
+
+    @property
+    def starts(self) -> list[str]:
+        """The models that it is made from. The last is its parent."""
+        return [self.start]
+
     def snapshot_schedule(self, total: int) -> list[int]:
         if self.snapshot_steps:
             return list(range(self.snapshot_steps, total + 1, self.snapshot_steps))
@@ -318,5 +344,10 @@ class Stage(Settings):
             raise problem("is for RL stages with `backend: vllm`.", "resources", "rollout_gpus")
 
 
-METHODS = Registry("fairl.methods", Stage, lambda method: tag(method, "method"), ["fairl_steps.train.methods"])
+METHODS = Registry(
+    "fairl.methods",
+    Stage,
+    lambda method: tag(method, "method"),
+    ["fairl_steps.train.methods", "fairl_steps.blend.settings"],
+)
 AnyStage = Annotated[Stage, Deferred(lambda: Annotated[union(*METHODS.values()), Field(discriminator="method")])]

@@ -81,6 +81,7 @@ def garbage(plan: Plan, needs: Needs) -> dict[Path, str]:
         found |= dict.fromkeys(plan.store.root.glob(".discarded-*"), "left by a kill")
         if plan.scratch.resolve().is_relative_to(plan.store.root.resolve()):
             found |= dict.fromkeys(plan.scratch.glob("tokens/"), "token cache")
+            found |= dict.fromkeys(plan.scratch.glob("trunks/*/"), "state kept for training longer")
     return found
 
 

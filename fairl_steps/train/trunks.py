@@ -1,0 +1,57 @@
+"""The state of a run at its last steady step, from which a longer run with the same first steps goes on."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from fairl_steps.core.files import hash_value, link_tree, read_json_or
+from fairl_steps.train.jobs import TRUNKS, TrainSpec
+from fairl_steps.train.metrics_log import LOG_FILES
+
+CHECKPOINT = "checkpoint"
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # It is another user's, or the file system has no links.
+        shutil.copyfile(source, target)
+
+
+def _copy_history(source: Path, target: Path) -> None:
+    for name in (f"{log}.jsonl" for log in LOG_FILES):
+        if (source / name).exists():
+            shutil.copyfile(source / name, target / name)
+    link_tree(source / "snapshots", target / "snapshots")
+
+
+class Trunk:
+    """`hardware` is what else has to be the same. One rank calls the methods."""
+
+    def __init__(self, spec: TrainSpec, hardware: list[str]) -> None:
+        self.work, builds = spec.work, read_json_or(spec.work / "parents.json", {})
+        # A merge is only another form of its stage.
+        made_from = {parent: build for parent, build in builds.items() if not parent.startswith("merge-")}
+        self.folder = spec.scratch / TRUNKS / f"{spec.trunk}-{hash_value([made_from, hardware])[:8]}"
+        self.incoming = spec.work / "trunk"
+
+    def keep(self, step: int) -> None:
+        """Takes the checkpoint that has been written under `incoming`, with the logs and snapshots so far."""
+        _copy_history(self.work, self.incoming)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(self.folder / f"step-{step}", ignore_errors=True)
+        with suppress(OSError):  # Another job has just put the same state there.
+            self.incoming.rename(self.folder / f"step-{step}")
+
+    def adopt(self, last_step: int, snapshot_steps: set[int]) -> None:
+        """Makes the latest state up to `last_step` the job's own checkpoint, if it has every snapshot before it."""
+        kept = {int(folder.name.removeprefix("step-")): folder for folder in self.folder.glob("step-*")}
+        for step, folder in sorted(kept.items(), reverse=True):
+            needed = (folder / "snapshots" / f"step-{one}" for one in snapshot_steps if one <= step)
+            if step <= last_step and all(snapshot.exists() for snapshot in needed):
+                shutil.rmtree(partial := self.work / ".adopted", ignore_errors=True)
+                shutil.copytree(folder / CHECKPOINT, partial, copy_function=_link_or_copy)
+                _copy_history(folder, self.work)
+                partial.rename(self.work / f"checkpoint-{step}")
+                return

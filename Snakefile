@@ -1,4 +1,4 @@
-# prepare -> train -> merge -> infer -> evaluate -> report. docs/architecture.md explains how a config becomes rules.
+# prepare -> train -> merge -> infer -> evaluate -> release -> report. docs/architecture.md explains how a config becomes rules.
 
 
 include: "workflow/rules/common.smk"
@@ -20,6 +20,7 @@ include: "workflow/rules/train.smk"
 include: "workflow/rules/merge.smk"
 include: "workflow/rules/infer.smk"
 include: "workflow/rules/evaluate.smk"
+include: "workflow/rules/release.smk"
 include: "workflow/rules/plugins.smk"
 include: "workflow/rules/report.smk"
 include: "workflow/rules/doctor.smk"

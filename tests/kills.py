@@ -23,6 +23,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HU
 import deepspeed  # noqa: F401
 from chat_api import Api
 from project import METHODS, Project, sample_rows, stage
+from test_blend import save_adapter
 from tiny import save_model
 
 import fairl_steps.evaluate.multiple_choice
@@ -50,16 +51,19 @@ def configure(project, url):
     stages["kto"] = stage("kto", **common, micro_batch_size=2)
     stages["swept"] = stage("sft", **common | {"max_steps": 3}, sweep={"seed": [1, 2]})
     stages["taught"] = stage("dpo", **common | {"from": "top", "data": "pairs", "max_steps": 2, "eval_steps": None})
+    stages["longer"] = stage("sft", schedule="constant", warmup=0, sweep={"max_steps": [2, 4]}, save_steps=1)
+    stages["mild"] = {"method": "blend", "of": ["theirs", "sft"]}
     stages["sft"] |= {"from": "base", "lora": {"r": 4, "dropout": 0.1}, "early_stopping": True}
     stages["ppo"] |= {"rewards": [{"model": "reward"}], "critic": "reward"}
     ranked = {"of": "answers", "rewards": [{"function": "rewards.py:varied"}], "keep": "pairs", "cut_off": "keep"}
     rows = {"path": project.write("rows.jsonl", sample_rows(15)), "validation": 3}
     sampled = {"data": "rows", "temperature": 1, "max_new_tokens": 4}
     project.set(
-        models={"hosted": {"url": url, "model": "m", "version": 1}},
+        models={"hosted": {"url": url, "model": "m", "version": 1}, "theirs": "theirs"},
         data={"rows": rows, "pairs": {"responses": ranked}},
         stages=stages,
         best={"top": "swept"},
+        release={"half": {"model": "mild", "check": "loss", "max_drop": 9}},
         inference={
             "answers": sampled | {"models": "grpo", "samples": 130},
             "asked": sampled | {"models": "hosted", "samples": 20},
@@ -123,6 +127,7 @@ def campaign(folder, kills, snakemake_kills, seed):
     os.chdir(folder)
     rng, hit, seconds = random.Random(seed), Counter(), {}
     finish(forked(save_model, "model"))
+    finish(forked(save_adapter, "model"))
     project = Project(folder, "model")
     api = Api()
     get_context("fork").Process(target=api.serve_forever, daemon=True).start()

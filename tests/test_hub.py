@@ -1,5 +1,6 @@
 """Hub models and datasets, through the real clients, from a stand-in for the Hub on loopback."""
 
+import base64
 import hashlib
 import json
 import re
@@ -23,9 +24,36 @@ MMLU_CARD = {
 
 
 class Hub(BaseHTTPRequestHandler):
+    def uploaded(self, path, sent):
+        """The reply to one of the requests that upload, or None to any other."""
+        url = f"http://127.0.0.1:{self.server.server_port}"
+        if path == "/api/repos/create":
+            name = "{organization}/{name}".format(**(asked := json.loads(sent)))
+            if name not in self.server.repositories:
+                self.server.repositories[name] = {}
+                self.server.private[name] = asked.get("private") or asked.get("visibility") == "private"
+            return {"url": f"{url}/{name}"}
+        if "/preupload/" in path:
+            return {
+                "files": [
+                    {"path": one["path"], "uploadMode": "regular", "shouldIgnore": False}
+                    for one in json.loads(sent)["files"]
+                ]
+            }
+        if found := re.fullmatch(r"/api/models/(org/\w+)/commit/main", path):
+            files = [line["value"] for line in map(json.loads, sent.splitlines()) if line["key"] == "file"]
+            self.server.repositories[found[1]] |= {one["path"]: base64.b64decode(one["content"]) for one in files}
+            return {"commitUrl": f"{url}/{found[1]}/commit/{self.server.commit}", "commitOid": self.server.commit}
+        return {} if path == "/api/validate-yaml" else None
+
     def answer(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path, commit = unquote(urlsplit(self.path).path), self.server.commit
+        if (reply := self.uploaded(path, sent)) is not None:
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+            return
         found = re.fullmatch(r"(/api)?(?:/models|/datasets)?/(org/\w+)(?:/(\w+[-\w]*)/(\w+)/?(.*))?", path)
         files = self.server.repositories.get(found[2]) if found else None
         status, body, headers = 200, b"", {"X-Repo-Commit": commit}
@@ -55,7 +83,12 @@ class Hub(BaseHTTPRequestHandler):
             ).encode()
         elif found[1]:
             body = json.dumps(
-                {"id": found[2], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+                {
+                    "id": found[2],
+                    "private": self.server.private.get(found[2], False),
+                    "sha": commit,
+                    "siblings": [{"rfilename": name} for name in files],
+                }
             ).encode()
         else:
             status, headers["X-Error-Code"] = 404, "EntryNotFound"
@@ -77,7 +110,7 @@ def hub(project, monkeypatch):
         [{"question": f"q{n}", "subject": "anatomy", "choices": list("abcd"), "answer": n % 4} for n in range(5)]
     )
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.commit = "a" * 40
+        server.commit, server.private = "a" * 40, {}
         server.repositories = {
             "org/model": {path.name: path.read_bytes() for path in Path(project.config["model"]).iterdir()}
             | {"big.onnx": b"0"},
@@ -149,3 +182,17 @@ def test_the_pins_of_the_first_release_keep_their_results(project, committed, ca
             assert plan.models["base"].root.revision == "a" * 40
     assert json.loads(Path("fairl.pins.json").read_text()) == {"model:org/model@main": (committed or "a") * 40}
     assert ("To follow fairl.pins.json, delete results/pins.json" in capsys.readouterr().err) == bool(committed)
+
+
+@pytest.mark.slow
+def test_a_pushed_adapter_is_private_and_comes_back_as_a_model(project, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_ours")
+    fit = {"fit": {"task": "loss", "data": "rows", "models": "s"}}
+    project.set(model="org/model", stages={"s": stage("sft", lora=True)}, export=[], evaluation=fit)
+    project.set(release={"r": {"model": "s", "format": "adapter"}}).snakemake()
+    assert "org/ours" in project.fairl("push", "r", "org/ours", "run.yaml")
+    assert hub.private["org/ours"] and "manifest.json" not in hub.repositories["org/ours"]
+    assert "is public" in project.fairl("push", "r", "org/model", "run.yaml", fails=True)
+    project.set(models={"theirs": "org/ours"}, evaluation={"fit": fit["fit"] | {"models": ["s", "theirs"]}}).snakemake()
+    own, theirs = (project.read(f"evaluation/fit/{name}/summary.json")["loss"] for name in ("s", "theirs"))
+    assert own == pytest.approx(theirs, abs=1e-6)

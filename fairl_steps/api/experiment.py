@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fairl_steps.api import checking, upkeep
+from fairl_steps.api import checking, shipping, upkeep
 from fairl_steps.api.launch import run_snakemake
 from fairl_steps.core.errors import UserError, suggest
 from fairl_steps.core.files import read_jsonl, read_whole_lines
@@ -198,6 +198,22 @@ class Experiment:
         if job in self.settings()[0].evaluation:
             return data_frame(read_jsonl(self.path(f"evaluation/{job}/{model}/samples.jsonl")))
         return data_frame(read_jsonl(self.path(f"inference/{job}/{model}/responses.jsonl")))
+
+    def report(self) -> Path:
+        """Draw the report of what has finished so far, with the curves of running stages, and return its file."""
+        with self.planned() as plan:
+            return shipping.report_so_far(plan).absolute()
+
+    def export(self, name: str, folder: str | os.PathLike[str], unchecked: bool = False) -> None:
+        """Copy a release or a merged model as real files. One whose check has not passed needs `unchecked`."""
+        target = Path(folder).absolute()
+        with self.planned() as plan:
+            shipping.export(shipping.shipped_folder(plan, name, unchecked), target)
+
+    def push(self, name: str, repository: str, public: bool = False, unchecked: bool = False) -> str:
+        """As `export`, to a repository on the Hub, whose address it returns."""
+        with self.planned() as plan:
+            return shipping.push(shipping.shipped_folder(plan, name, unchecked), repository, public)
 
     def verify(self) -> upkeep.Verified:
         """Check every file in the store against its hash. Raises `Failure` with each fault."""

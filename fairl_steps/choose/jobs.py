@@ -4,7 +4,7 @@ from pydantic import TypeAdapter
 
 from fairl_steps.core.files import read_json
 from fairl_steps.core.plan.planner import Planner
-from fairl_steps.core.settings.experiments import Best
+from fairl_steps.core.settings.experiments import Best, Hurdle
 from fairl_steps.core.settings.rewards import RewardList, reward_titles
 from fairl_steps.core.specs import ModelNote, Spec
 from fairl_steps.core.step import STEPS, Step
@@ -17,6 +17,10 @@ class ChoiceSpec(Spec):
     candidates: dict[str, str]
     # For the stages that logged the metric under another name than they would today: that name, by their ids.
     logged_as: dict[str, str] = {}
+    # For a choice by an evaluation: its result for each stage, by their ids.
+    scores: dict[str, str] = {}
+    # For each gate: each stage's result, and that of the model that it is compared with.
+    gated: list[dict[str, tuple[str, str | None]]] = []
 
 
 def _logged_name(planner: Planner, stage: str, metric: str) -> str:
@@ -27,6 +31,27 @@ def _logged_name(planner: Planner, stage: str, metric: str) -> str:
         return metric
     then = reward_titles(TypeAdapter(RewardList).validate_python(manifest["settings"]["rewards"]))
     return f"eval_rewards/{then[today.index(metric)]}"
+
+
+def _evaluations(
+    planner: Planner, settings: Best, candidates: dict[str, str]
+) -> tuple[dict[str, str], list[dict[str, tuple[str, str | None]]]]:
+    """A spec's `scores` and `gated`."""
+
+    def result(task: object, model: object) -> str:
+        return planner.plan.links[f"evaluation/{task}/{model}"]
+
+    def rival(gate: Hurdle, stage: str) -> str | None:
+        model = "base" if gate.against == "base" else planner.plan.notes[stage].parent
+        return None if gate.max_drop is None else result(gate.evaluation, model)
+
+    is_by_evaluation = len(settings.evaluations) > len(settings.gate)
+    scores = {artifact: result(settings.by, stage) for artifact, stage in candidates.items() if is_by_evaluation}
+    gated = [
+        {artifact: (result(gate.evaluation, stage), rival(gate, stage)) for artifact, stage in candidates.items()}
+        for gate in settings.gate
+    ]
+    return scores, gated
 
 
 @STEPS.register
@@ -46,24 +71,38 @@ class Choose(Step):
         candidates = {str(planner.weights(stage).stage): stage for stage in reversed(settings.of)}
         names = {artifact: _logged_name(planner, stage, str(settings.by)) for artifact, stage in candidates.items()}
         logged_as = {artifact: logged for artifact, logged in names.items() if logged != settings.by}
+        scores, gated = _evaluations(planner, settings, candidates)
+        results = [*scores.values(), *(one for gate in gated for pair in gate.values() for one in pair if one)]
+        by_evaluations: dict[str, object] = {
+            "scores": scores,
+            "gates": [[*pair] for pair in zip(settings.gate, gated, strict=True)],
+        }
         spec = planner.add(
             cls,
             ChoiceSpec,
             name,
             kind="choice",
-            ingredients={"by": settings.by, "goal": settings.goal, "candidates": sorted(candidates), "as": logged_as},
+            ingredients={
+                "by": None if scores else settings.by,
+                "goal": settings.goal,
+                "candidates": sorted(candidates),
+                "as": logged_as,
+                **by_evaluations,
+            },
             key=(section, name),
             group=name,
             settings=settings,
             candidates=candidates,
             logged_as=logged_as,
-            parents=list(candidates),
+            scores=scores,
+            gated=gated,
+            parents=[*candidates, *results],
         )
         plan.links[f"best/{name}"] = spec.id
 
         stored = store.manifest(spec.id)
         still_holds = stored and spec.id not in planner.rebuilt and not store.parents_changed(stored)
-        if name in planner.chosen or (still_holds and all(map(store.manifest, candidates))):
+        if name in planner.chosen or (still_holds and all(map(store.manifest, spec.parents))):
             winner = candidates[read_json(store.root / spec.id / "choice.json")["id"]]
             note = ModelNote(alias_of=winner, parent=plan.notes[winner].parent)
             planner.add_model(

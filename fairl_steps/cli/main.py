@@ -3,14 +3,15 @@
 import click
 
 from fairl_steps import __version__
-from fairl_steps.cli import checking, results, running, serving, storage, watching
+from fairl_steps.cli import checking, results, running, serving, shipping, storage, watching
 from fairl_steps.cli.fai_rl.commands import import_recipes
 from fairl_steps.cli.options import as_command, examples
 
 COMMANDS = [
     *(running.init, checking.check, checking.show, checking.doctor),
     *(running.run, watching.status, watching.dag, watching.logs),
-    *(serving.chat, results.compare, results.reproduce, storage.verify, storage.gc, running.pins),
+    *(shipping.report, serving.chat, serving.serve, shipping.export, shipping.push),
+    *(results.compare, results.reproduce, storage.verify, storage.gc, running.pins),
     *(import_recipes, serving.serve_reward),
 ]
 

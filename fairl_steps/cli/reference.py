@@ -13,8 +13,9 @@ from fairl_steps.core.plan.fingerprint import FIRST_DEFAULTS, with_new_keys
 from fairl_steps.core.registry import OUTSIDE
 from fairl_steps.core.settings.base import tag
 from fairl_steps.core.settings.config import Config
-from fairl_steps.core.settings.experiments import Best, Gate, Wandb
+from fairl_steps.core.settings.experiments import Best, Gate, Hurdle, Wandb
 from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.core.settings.releases import LlamaCpp, Release
 from fairl_steps.core.settings.resources import DefaultResources, Resources, Site, Vllm
 from fairl_steps.core.settings.rewards import REWARDS, ExternalReward, Judging, Reward
 from fairl_steps.core.settings.rl import Rl
@@ -40,14 +41,14 @@ OWN_METHODS = [method for method in METHODS.values() if method not in OUTSIDE]
 OWN_REWARDS = [reward for reward in REWARDS.values() if reward not in OUTSIDE]
 OWN_TASKS = [task for task in TASKS.values() if task not in OUTSIDE]
 FINGERPRINTED: tuple[type[BaseModel], ...] = (
-    *(Data, Responses, Lora, EarlyStopping, Mix, Endpoint, Inference, QuestionColumns),
+    *(Data, Responses, Lora, EarlyStopping, Mix, Endpoint, Inference, QuestionColumns, Release, Hurdle),
     *OWN_METHODS,
     *OWN_REWARDS,
     *OWN_TASKS,
     # Other packages' methods, rewards and tasks extend these.
     *(Stage, Rl, Reward, Evaluation, OnRows, Generative),
 )
-SHORTHANDS = dict.fromkeys(["Model", "Data", "Mix", "Responses", "Vllm"], ("string",)) | {
+SHORTHANDS = dict.fromkeys(["Model", "Data", "Mix", "Responses", "Vllm", "Release"], ("string",)) | {
     "Lora": ("boolean",),
     "EarlyStopping": ("boolean",),
     "Best": ("string", "array"),
@@ -69,6 +70,7 @@ def sections() -> dict[type[BaseModel], str]:
         Rl: "### RL stages",
         **{method: f"### method: {tag(method, 'method')}" for method in OWN_METHODS},
         Best: "## best",
+        Hurdle: "### A gate under best",
         Sampling: "## generation",
         ToolUse: "## tools",
         Reward: "## rewards",
@@ -87,6 +89,8 @@ def sections() -> dict[type[BaseModel], str]:
         Sampled: "### Tasks that pass or fail",
         **{task: f"### task: {tag(task, 'task')}" for task in OWN_TASKS},
         QuestionColumns: "### columns",
+        Release: "## release",
+        LlamaCpp: "### llama_cpp",
         Wandb: "## wandb",
         Vllm: "## vllm",
         Resources: "## resources",
@@ -116,7 +120,7 @@ def reference() -> str:
         own = [name for name in inspect.get_annotations(model) if name in model.model_fields]
         rows = [_row(name, model.model_fields[name]) for name in own if model.model_fields[name].description]
         text = inspect.cleandoc(model.__doc__ or "")
-        if issubclass(model, Stage) and model in OWN_METHODS:
+        if issubclass(model, Stage) and model in OWN_METHODS and model.step == "train":
             text += " Default learning rate: {:g}, or {:g} with `lora`.".format(*model.learning_rates)
         table = "\n".join(["", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]) if rows else ""
         blocks.append(f"{heading}\n\n{text}\n{table}")

@@ -1,5 +1,6 @@
-"""The commands that answer as long as they run: `chat` and `serve-reward`."""
+"""The commands that answer as long as they run: `chat`, `serve` and `serve-reward`."""
 
+import os
 import sys
 from contextlib import suppress
 
@@ -7,37 +8,20 @@ import click
 import yaml
 
 from fairl_steps.api.experiment import Experiment
+from fairl_steps.api.trying import model_to_try
 from fairl_steps.cli.options import examples, takes_experiment
-from fairl_steps.core.errors import UserError, suggest
-from fairl_steps.core.plan.graph import Plan
-from fairl_steps.core.progress import printable
-from fairl_steps.core.runtime.supervisor import run_here
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.progress import printable, warn
+from fairl_steps.core.runtime.packages import lacking, llama_cpp_file
 from fairl_steps.core.settings.base import Settings
 from fairl_steps.core.settings.document import Document
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.load import Loader
 from fairl_steps.core.settings.rewards import AnyReward, named_rewards
-from fairl_steps.core.specs import ModelRef
-from fairl_steps.fetch.jobs import FetchSpec
 
 
 class ServedReward(Settings):
     reward: AnyReward
-
-
-def _finished_model(plan: Plan, name: str) -> ModelRef:
-    local = {name: model for name, model in plan.models.items() if isinstance(model, ModelRef)}
-    if name not in local:
-        raise UserError(f"no single model is called '{name}'. {suggest(name, local)}")
-    model = local[name]
-    if any(stage.makes != "language" for stage in plan.config.stages_of(name)):
-        raise UserError(f"{name} is a reward model, and cannot answer prompts.")
-    if model.stage and (plan.store.manifest(model.stage) or {}).get("step") != "train":
-        raise UserError(f"{name} has not been trained with these settings yet. `fairl status` says why.")
-    for job in plan.jobs.values():
-        if isinstance(job.spec, FetchSpec) and job.spec.model.folder == model.root.folder:
-            run_here(job.spec)
-    return model
 
 
 @click.command(epilog=examples("chat dpo my.yaml"))
@@ -47,14 +31,17 @@ def _finished_model(plan: Plan, name: str) -> ModelRef:
 @click.option("--temperature", default=0.0, show_default=True, help="0 is greedy.")
 @click.option("--max-new-tokens", default=256, show_default=True)
 def chat(experiment: Experiment, model: str, system: str | None, temperature: float, max_new_tokens: int) -> None:
-    """Talk to a stage's model, or to `base`. /reset forgets the chat so far, and Ctrl-D ends it."""
+    """Talk to a model, or a running stage's last checkpoint. /reset forgets the chat so far, and Ctrl-D ends it."""
     given = {"temperature": temperature, "max_new_tokens": max_new_tokens}
     sampling = Document("the command line", given).validate(Sampling)
     with experiment.planned(pin=True) as plan:
-        source, store = _finished_model(plan, model), plan.store.root
+        source = (tried := model_to_try(plan, model)).source
+    if source.released_as == "gguf":
+        raise UserError(f"{model} is GGUF, which runs in llama-server. Try it with `fairl serve {model}`.")
     from fairl_steps.lib.generation.dialogue import Dialogue
+    from fairl_steps.lib.models.loading import load_chat
 
-    dialogue, typed = Dialogue(source, store, sampling, system), sys.stdin.isatty()
+    dialogue, typed = Dialogue(model, tried.load(), load_chat(source), sampling, system), sys.stdin.isatty()
     if typed:
         import readline  # noqa: F401  # Gives `input` its line editing.
 
@@ -66,9 +53,41 @@ def chat(experiment: Experiment, model: str, system: str | None, temperature: fl
                 dialogue.turns.clear()
             elif text.strip():
                 try:
-                    print(printable(dialogue.answer(text)), end="\n\n" if typed else "\n", flush=True)
+                    finished = dialogue.answer(text, lambda piece: print(printable(piece), end="", flush=True))
+                    print(end="\n\n" if typed else "\n", flush=True)
+                    if not finished:
+                        warn("the reply was cut off at --max-new-tokens.")
                 except UserError as error:
                     print(f"error: {error}", file=sys.stderr)
+
+
+@click.command(epilog=examples("serve dpo my.yaml --port 8000"))
+@click.argument("model")
+@takes_experiment
+@click.option("--host", default="127.0.0.1", help="Default: this machine only.")
+@click.option("--port", default=8000, show_default=True)
+@click.option("--api-key", envvar="FAIRL_API_KEY", help="What clients have to send. Better set as FAIRL_API_KEY.")
+def serve(experiment: Experiment, model: str, host: str, port: int, api_key: str | None) -> None:
+    """Try a model, or a running stage's latest checkpoint, through an OpenAI-compatible port."""
+    with experiment.planned(pin=True) as plan:
+        source, llama_cpp = (tried := model_to_try(plan, model)).source, plan.config.llama_cpp
+    if not api_key and host not in ("127.0.0.1", "localhost", "::1"):
+        warn(f"whoever can reach {host} can use the model. Set FAIRL_API_KEY.")
+    print(f"serving {model} at http://{host}:{port}/v1", flush=True)
+    if source.released_as == "gguf":
+        words = [
+            llama_cpp_file(llama_cpp, "llama-server"),
+            "--model",
+            str(tried.store / str(source.stage) / "model/model.gguf"),
+        ]
+        words += ["--jinja", "--alias", model, "--host", host, "--port", str(port)]
+        os.execve(words[0], words, os.environ | ({"LLAMA_API_KEY": api_key} if api_key else {}))
+    if missing := lacking("`fairl serve`", "fastapi"):
+        raise UserError(missing)
+    from fairl_steps.lib.generation import openai_server
+    from fairl_steps.lib.models.loading import load_chat
+
+    openai_server.serve(tried.load, source, load_chat(source), host, port, api_key)
 
 
 @click.command(

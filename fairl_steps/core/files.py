@@ -103,7 +103,7 @@ def link_tree(source: Path, target: Path) -> None:
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.unlink(missing_ok=True)
         try:
-            (os.link if file.suffix == ".safetensors" else shutil.copyfile)(file.resolve(), copy)
+            (os.link if file.suffix in (".safetensors", ".gguf") else shutil.copyfile)(file.resolve(), copy)
         except OSError:
             shutil.copyfile(file, copy)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from fairl_steps.core.files import read_json_or
+from fairl_steps.core.settings.releases import LlamaCpp
 from fairl_steps.core.settings.resources import Resources, Vllm, one_cpu_process
 from fairl_steps.core.settings.services import Endpoint, Service
 from fairl_steps.core.settings.sources import Data, Dtype
@@ -34,6 +35,8 @@ class Pretrained(Record):
     chat_template: str | None
     template_variables: dict[str, bool | int | str] = {}
     trust_remote_code: bool
+    # Where the tokenizer is, if an adapter has brought its own.
+    tokenizer_folder: Path | None = None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -43,7 +46,9 @@ class Pretrained(Record):
 
     def template_holds(self, *marks: str) -> bool:
         """Whether its chat template has any of these texts, as far as can be told without loading its tokenizer."""
-        files = [self.folder / name for name in ("chat_template.jinja", "tokenizer_config.json")]
+        files = [
+            (self.tokenizer_folder or self.folder) / name for name in ("chat_template.jinja", "tokenizer_config.json")
+        ]
         text = self.chat_template or "".join(file.read_text("utf-8", "replace") for file in files if file.exists())
         return any(mark in text for mark in marks)
 
@@ -84,6 +89,8 @@ class ModelRef(Record):
     pad_token: str | None = None
     # Whether it, or a stage before it, was trained on quantised weights.
     quantized: bool = False
+    # For a release: its format.
+    released_as: str | None = None
 
 
 class EndpointRef(Record):
@@ -140,6 +147,8 @@ class Spec(Record):
     servers: dict[str, str] = {}
     # For a job that starts vLLM.
     vllm: Vllm | None = None
+    # For a job that makes or runs GGUF.
+    llama_cpp: LlamaCpp | None = None
     # For a job that is sent to a cluster: its settings, and the name of Snakemake's executor.
     site: Path | None = None
     executor: str = "slurm"
@@ -163,6 +172,10 @@ class Spec(Record):
     def optional_packages(self) -> dict[str, str]:
         """The optional modules that the job needs, each with the setting that asks for it."""
         return {}
+
+    def llama_cpp_files(self) -> list[str]:
+        """What it needs of llama.cpp."""
+        return ["llama-server"] if self.llama_cpp else []
 
     def has_known_imports(self) -> bool:
         """Whether the job runs a model with nothing but fairl's own code, and so can skip slow imports."""

@@ -39,7 +39,7 @@ class Evaluate(Step):
     @classmethod
     def add_jobs(cls, planner: Planner, section: str, name: str) -> None:
         (task, data), ids = task_and_questions(planner, name), []
-        for model in _models(planner, task):
+        for model in _models(planner, task, name):
             if isinstance(model, EndpointRef) and isinstance(task, MultipleChoice) and not task.chat:
                 fix = "Set `chat: true`, so that every model is asked alike."
                 with planner.at(section, name):
@@ -52,9 +52,9 @@ class Evaluate(Step):
         planner.add_target(name, ids, section, name)
 
 
-def _models(planner: Planner, task: Evaluation) -> list[ModelRef | EndpointRef]:
+def _models(planner: Planner, task: Evaluation, evaluation: str) -> list[ModelRef | EndpointRef]:
     models: list[ModelRef | EndpointRef] = []
-    for name in planner.config.models_of(task):
+    for name in dict.fromkeys(planner.config.models_of(task) + planner.config.checked_by(evaluation)):
         snapshots = add_snapshots(planner, name) if task.curve else []
         for snapshot in map(planner.weights, snapshots):
             models.append(model_to_load(planner, snapshot.name) if task.uses_vllm or snapshot.quantized else snapshot)

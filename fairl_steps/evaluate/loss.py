@@ -14,16 +14,15 @@ from fairl_steps.lib import parts
 from fairl_steps.lib.data.stored import INDEX, input_columns
 from fairl_steps.lib.data.values import describe
 from fairl_steps.lib.models.loading import load_chat
-from fairl_steps.lib.prefix.likelihood import log_likelihoods
 
 ROWS_PER_PART = 128
 
 
 def evaluate(spec: TaskSpec, settings: Loss) -> Scored:
-    rows, groups, report = held_out_sequences(spec, settings, load_chat(spec.weights))
+    rows, groups, report = held_out_sequences(spec, settings, chat := load_chat(spec.weights))
     say(describe(report))
-    model, budget = task_runtime.load_model(spec), task_runtime.budget_of(spec)
-    log_probs = parts.in_parts(spec, groups, ROWS_PER_PART, "row", lambda part: log_likelihoods(model, part, budget))
+    with task_runtime.likelihoods(spec, chat, max(len(one.ids) for group in groups for one in group)) as weigh:
+        log_probs = parts.in_parts(spec, groups, ROWS_PER_PART, "row", weigh)
     sums, tokens = [-sum(values) for values in log_probs], [sum(sum(s.trained[1:]) for s in group) for group in groups]
     samples = [
         input_columns(row) | {"index": row[INDEX], "loss": total / count, "tokens": count}

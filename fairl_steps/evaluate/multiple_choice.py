@@ -21,7 +21,6 @@ from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.generation import endpoint
 from fairl_steps.lib.generation.next_token import Request
 from fairl_steps.lib.models.loading import context_length, load_chat, load_config
-from fairl_steps.lib.prefix.likelihood import log_likelihoods
 from fairl_steps.lib.rewards.letters import chosen_letter
 
 QUESTIONS_PER_PART = 128
@@ -40,8 +39,7 @@ def evaluate(spec: TaskSpec, settings: MultipleChoice) -> Scored:
 
 
 def _likeliest(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], examples: Examples) -> list[Row]:
-    chat, model = load_chat(spec.weights), task_runtime.load_model(spec)
-    context = context_length(model.config)
+    chat, context = load_chat(spec.weights), context_length(load_config(spec.weights))
 
     def score(part: list[Row]) -> list[Row]:
         groups, cut_off = [], []
@@ -51,10 +49,14 @@ def _likeliest(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], e
             room = context + 1 - max(map(len, endings)) if context else len(prompt)
             groups.append([Sequence.of(prompt[-room:], ending) for ending in endings])
             cut_off.append(len(prompt) > room)
-        scores = log_likelihoods(model, groups, task_runtime.budget_of(spec))
+        scores = weigh(groups)
         return [_sample(*values, settings) for values in zip(part, scores, cut_off, strict=True)]
 
-    return parts.in_parts(spec, questions, QUESTIONS_PER_PART, "question", score)
+    # Only a server has to know this beforehand.
+    asked = (encode_question(one, examples[one["subject"]], settings, chat) for one in questions if spec.llama_cpp)
+    longest = max((len(prompt) + max(map(len, options)) for prompt, options in asked), default=0)
+    with task_runtime.likelihoods(spec, chat, longest) as weigh:
+        return parts.in_parts(spec, questions, QUESTIONS_PER_PART, "question", score)
 
 
 def _written(spec: TaskSpec, settings: MultipleChoice, questions: list[Row], examples: Examples) -> list[Row]:

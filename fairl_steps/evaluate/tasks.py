@@ -159,6 +159,10 @@ class LmEval(Evaluation):
         return {"lm_eval": "`task: lm_eval`"}
 
     @property
+    def why_not_in_llama_server(self) -> str | None:
+        return "lm-eval loads its model with Transformers"
+
+    @property
     def is_one_process(self) -> bool:
         return True
 

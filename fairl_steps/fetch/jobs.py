@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.plan.adapter_sources import is_adapter
 from fairl_steps.core.plan.planner import Planner
 from fairl_steps.core.settings.services import Endpoint
 from fairl_steps.core.specs import EndpointRef, ModelRef, Pretrained, Spec
@@ -37,21 +39,25 @@ class Fetch(Step):
         key = ("model",) if name == "base" else (section, name)
         with planner.at(*key):
             root = planner.sources.model(settings)
-        plan.models[name] = ModelRef(name=name, root=root)
-        if root.revision:
-            spec = planner.add(
-                cls,
-                FetchSpec,
-                f"fetch_{name}",
-                ingredients={"folder": str(root.folder), "code": root.trust_remote_code},
-                key=key,
-                store=plan.checks,
-                model=root,
-            )
-            planner.downloads[root.folder] = spec.id
+            if settings.base and not is_adapter(root.folder):
+                raise UserError(f"`base` is for an adapter, and '{settings.path}' is a whole model. Remove it.")
+        add_download(planner, f"fetch_{name}", root, *key)
+        if is_adapter(root.folder):
+            STEPS["adopt"].add_jobs(planner, section, name)
+        else:
+            plan.models[name] = ModelRef(name=name, root=root)
 
     @classmethod
     def damaged_files(cls, spec: Spec, manifest: Manifest) -> list[Path]:
         """Its files are in the Hub's cache, which users clear."""
         assert isinstance(spec, FetchSpec)
         return [spec.model.folder / name for name in manifest["files"] if not (spec.model.folder / name).exists()]
+
+
+def add_download(planner: Planner, name: str, model: Pretrained, *key: str) -> None:
+    if model.revision:
+        ingredients: dict[str, object] = {"folder": str(model.folder), "code": model.trust_remote_code}
+        spec = planner.add(
+            Fetch, FetchSpec, name, ingredients=ingredients, key=key, store=planner.plan.checks, model=model
+        )
+        planner.downloads[model.folder] = spec.id

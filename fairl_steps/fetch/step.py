@@ -11,6 +11,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from fairl_steps.core.errors import Outage, UserError
 from fairl_steps.core.files import read_json
+from fairl_steps.core.plan.adapter_sources import is_adapter
 from fairl_steps.core.plan.model_folders import TEMPLATES
 from fairl_steps.core.progress import say
 from fairl_steps.core.specs import Pretrained
@@ -24,6 +25,8 @@ def _is_cached(model: Pretrained, with_weights: bool) -> bool:
         found = try_to_load_from_cache(model.path, name, revision=model.revision)
         return Path(found) if isinstance(found, str) else None
 
+    if is_adapter(model.folder):
+        return not with_weights or any(model.folder.glob("adapter_model.*"))
     index = cached("model.safetensors.index.json")
     weights = read_json(index)["weight_map"].values() if index else ["model.safetensors"]
     return all(map(cached, {"config.json", *(weights if with_weights else [])}))
@@ -37,6 +40,7 @@ def run(spec: FetchSpec) -> dict[str, Any]:
         weights = (
             "model*.safetensors" if any(fnmatch(name, "model*.safetensors") for name in names) else "pytorch_model*.bin"
         )
+        weights = "adapter_model.*" if is_adapter(model.folder) else weights
         patterns = [*SMALL_FILES, *([weights] if spec.weights else []), *(["*.py"] if model.trust_remote_code else [])]
         wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
         if not all((model.folder / name).exists() for name in wanted):

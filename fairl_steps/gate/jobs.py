@@ -14,6 +14,7 @@ class CheckGates(Step):
 
     @classmethod
     def add_last_jobs(cls, planner: Planner) -> None:
-        if any(task.gate for task in planner.config.evaluation.values()):
+        config = planner.config
+        if any(task.gate for task in config.evaluation.values()) or any(one.check for one in config.release.values()):
             report = planner.plan.links["report"]
             planner.add(cls, Spec, "gates", kind="gates", ingredients={"report": report}, parents=[report])

@@ -1,5 +1,9 @@
 """One job for each inference entry and model. Evaluations run their models through the same spec."""
 
+import json
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import user_path
 from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings.resources import DefaultResources, Resources
 from fairl_steps.core.settings.rewards import reward_servers
@@ -79,14 +83,33 @@ def model_to_run(planner: Planner, name: str) -> ModelRef | EndpointRef:
     return model if isinstance(model, EndpointRef) else model_to_load(planner, name)
 
 
+def _with_schema(planner: Planner, task: Task, *key: str) -> Task:
+    """With the schema itself in the place of its file."""
+    if not (isinstance(task, Generative) and isinstance(task.json_schema, str)):
+        return task
+    with planner.at(*key, "json_schema"):
+        try:
+            schema = json.loads(user_path(task.json_schema).read_bytes())
+        except ValueError as error:
+            raise UserError(f"{task.json_schema} is not JSON: {error}.") from None
+        if not (isinstance(schema, dict) and schema):
+            raise UserError(f'{task.json_schema} should hold a schema, such as {{"type": "object"}}.')
+    return task.model_copy(update={"json_schema": schema})
+
+
 def add_task(
     planner: Planner, step: type[Step], name: str, task: Task, model: ModelRef | EndpointRef, data: DataRef, *key: str
 ) -> str:
     """Add the job that runs one model on a task, and return its id."""
     own_seed = task.seed if isinstance(task, Generative) else None
     seed = planner.config.seed if own_seed is None else own_seed
-    is_endpoint = isinstance(model, EndpointRef)
-    resources = task.resources.model_copy(update={"processes": 1} if task.is_one_process else {})
+    is_endpoint, is_gguf = isinstance(model, EndpointRef), isinstance(model, ModelRef) and model.released_as == "gguf"
+    task = _with_schema(planner, task, *key)
+    if is_gguf and dict(task).get("min_new_tokens"):
+        raise UserError(
+            f"{planner.document.locate(*key)}: llama-server, which runs {model.name}, has no `min_new_tokens`."
+        )
+    resources = task.resources.model_copy(update={"processes": 1} if task.is_one_process or is_gguf else {})
     tools, files = planner.tools(task, *key)
     spec = planner.add(
         step,
@@ -99,6 +122,8 @@ def add_task(
             "data": data.id,
             "model": identity(model),
             "tools": tools,
+            # As text, since the order of its keys is that of the replies'.
+            "schema": json.dumps(task.json_schema) if isinstance(task, Generative) and task.json_schema else None,
         },
         key=key,
         group=key[1],
@@ -110,7 +135,8 @@ def add_task(
         parents=[data.id],
         resources=Resources() if is_endpoint else resources,
         wants_gpu=not is_endpoint,
-        vllm=planner.config.vllm if task.uses_vllm and not is_endpoint else None,
+        vllm=planner.config.vllm if task.uses_vllm and not (is_endpoint or is_gguf) else None,
+        llama_cpp=planner.config.llama_cpp if is_gguf else None,
     )
     planner.plan.jobs[spec.id].on_submit_host = is_endpoint  # Compute nodes may not reach it.
     return spec.id

@@ -11,7 +11,7 @@ from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.tasks import Generative
 from fairl_steps.core.specs import EndpointRef
 from fairl_steps.infer.jobs import TaskSpec
-from fairl_steps.infer.task_runtime import budget_of, load_model
+from fairl_steps.infer.task_runtime import budget_of, in_llama_server, load_model
 from fairl_steps.infer.with_vllm import served
 from fairl_steps.lib import parts
 from fairl_steps.lib.data.chat import Chat, Sequence
@@ -21,6 +21,8 @@ from fairl_steps.lib.data.tool_calls import with_tools
 from fairl_steps.lib.data.values import Dropped, Row
 from fairl_steps.lib.generation import endpoint
 from fairl_steps.lib.generation.backends import Backend, BuiltIn
+from fairl_steps.lib.generation.constraints import Constraints
+from fairl_steps.lib.generation.llama_server import LlamaBackend
 from fairl_steps.lib.generation.next_token import Request
 from fairl_steps.lib.models.loading import context_length, load_chat, load_config
 from fairl_steps.lib.prefix.likelihood import log_likelihoods
@@ -50,16 +52,19 @@ def prompted_rows(
     """A job's rows and their prompts. No row is left out, since scores and responses have to cover them all."""
     rows, requests = asked_rows(spec, settings, toolbox, chat.notes), []
     context = context_length(load_config(spec.weights))
+    guide = Constraints(chat, settings).guide if settings.stop or settings.json_schema else None
+    parser = ReplyParser(chat) if settings.json_schema else None
     for row in rows:
         try:
             prompt = chat.prompt(row, spec.data.settings)
+            prompt = parser.without_thinking(prompt) if parser else prompt
             if context and len(prompt) + settings.max_new_tokens > context:
                 lengths = f"the prompt's {len(prompt)} tokens and max_new_tokens ({settings.max_new_tokens})"
                 raise UserError(f"{lengths} are more than the {context} that the model can read. Shorten one of them.")
         except (UserError, Dropped) as error:
             raise UserError(f"data.{spec.data.name} ({row[ORIGIN]}): {error}") from None
         requests.append(
-            Request(prompt, (spec.seed, *([row[TURN]] if TURN in row else []), row[INDEX]), row.get("tools"))
+            Request(prompt, (spec.seed, *([row[TURN]] if TURN in row else []), row[INDEX]), row.get("tools"), guide)
         )
     return rows, requests
 
@@ -67,6 +72,10 @@ def prompted_rows(
 @contextmanager
 def _backend(spec: TaskSpec, settings: Sampling, chat: Chat, longest: int) -> Iterator[tuple[Backend, int]]:
     """With the number of replies that make a part. `longest` is the most tokens before a reply."""
+    if spec.llama_cpp:
+        with in_llama_server(spec, chat, longest + settings.max_new_tokens) as server:
+            yield LlamaBackend(settings, server), REPLIES_PER_PART
+        return
     if settings.backend == "builtin":
         yield BuiltIn(load_model(spec), settings, chat.stops, budget_of(spec)), REPLIES_PER_PART
         return
@@ -109,7 +118,10 @@ def _answers(
     def answer(part: list[Request]) -> list[list[Row]]:
         groups = backend.generate(part, samples)
         answers = [
-            [parse(asked.prompt, reply.ids, asked.tools).to_line() | {"sample": n} for n, reply in enumerate(group)]
+            [
+                parse(asked.prompt, reply.ids, asked.tools, settings.stop_strings).to_line() | {"sample": n}
+                for n, reply in enumerate(group)
+            ]
             for asked, group in zip(part, groups, strict=True)
         ]
         if isinstance(backend, BuiltIn) and settings.wants_confidence:

@@ -17,7 +17,7 @@ from fairl_steps.lib.generation.vllm import Engine, Servers, serving
 from fairl_steps.lib.generation.vllm_sizing import tensor_parallel_size
 from fairl_steps.lib.models.adapters import MOSTLY_KEPT, lineage, warn_of_rounding
 from fairl_steps.lib.models.classes import without_weights
-from fairl_steps.lib.models.loading import load_config, plain_folder
+from fairl_steps.lib.models.loading import load_chat, load_config, plain_folder
 from fairl_steps.lib.models.merging import write_merged
 from fairl_steps.lib.models.quantization import published_format
 
@@ -30,6 +30,10 @@ def served(spec: TaskSpec, settings: Sampling, stops: list[int], longest: int) -
     chain, own_code = lineage(model, spec.store), model.root.trust_remote_code
     # Left to itself, vLLM wants memory for the model's whole context.
     engine = Engine(chain.weights, str(dtype).removeprefix("torch."), longest + settings.max_new_tokens, own_code)
+    if settings.stop_strings or settings.reply_schema:
+        engine.tokenizer, tokenizer = spec.work / "tokenizer", load_chat(model).tokenizer
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stops[0])  # A schema's reply ends with this one.
+        tokenizer.save_pretrained(engine.tokenizer)
     updates = vllm_adapters.read_chain(chain)
     if model.merged:
         warn_of_rounding(model, spec.store, dtype)

@@ -31,30 +31,39 @@ def _how_to_load(config: PreTrainedConfig, reward: bool) -> str:
     return f"Load it with `{model_class(config, reward).__name__}.from_pretrained`."
 
 
-def model_card(
-    root: Pretrained, config: PreTrainedConfig, stages: list[Manifest], dequantized: str | None, kept_in_bf16: float
+def card_header(
+    root: Pretrained, config: PreTrainedConfig, reward: bool, library: str = "transformers", base: str | None = None
 ) -> str:
-    reward = stages[-1]["settings"]["method"] == "reward"
     task = "text-classification" if reward else "image-text-to-text" if is_wrapper(config) else "text-generation"
-    header = {"library_name": "transformers", "pipeline_tag": task}
-    metadata = header | ({"base_model": root.path} if root.revision else {})
-    origin = (
-        f"at commit {_code(root.revision)}" if root.revision else f"with the content hash {_code(root.content[:16])}"
-    )
+    named = {"base_model": base or root.path} if base or root.revision else {}
+    return f"---\n{yaml.safe_dump({'library_name': library, 'pipeline_tag': task, 'tags': ['fairl']} | named)}---\n"
+
+
+def origin_and_stages(root: Pretrained, stages: list[Manifest]) -> list[str]:
+    name, origin = root.path, f"at commit {_code(root.revision)}"
+    if not root.revision:
+        name, origin = PurePath(root.path).name, f"with the content hash {_code(root.content[:16])}"
     lines = [
-        f"---\n{yaml.safe_dump(metadata | {'tags': ['fairl']})}---\n",
-        f"# {stages[-1]['name']}\n",
-        f"Trained with fairl from {_code(root.path)}, {origin}, in these stages:\n",
+        f"Trained with fairl from {_code(name)}, {origin}, in these stages:\n",
         "| Stage | Method | Trained | Data | Examples | Steps | Learning rate | Fingerprint |",
         "|---|---|---|---|---|---|---|---|",
     ]
     for stage in stages:
         settings = stage["settings"]
         trained = f"LoRA, rank {settings['lora']['r']}" if settings["lora"] else "all weights"
+        trained = trained if stage["steps"] else "not here"
         trained += f", on {settings['quantize']}" if settings["quantize"] else ""
         data = ", ".join(_code(_public(source)) for source in stage["data"].values())
         cells = [stage["name"], settings["method"], trained, data, stage["examples"], stage["steps"]]
-        lines.append(f"| {' | '.join(map(str, cells))} | {settings['learning_rate']:g} | {_code(stage['id'])} |")
+        lines.append(f"| {' | '.join(map(str, cells))} | {settings['learning_rate'] or 0:g} | {_code(stage['id'])} |")
+    return lines
+
+
+def model_card(
+    root: Pretrained, config: PreTrainedConfig, stages: list[Manifest], dequantized: str | None, kept_in_bf16: float
+) -> str:
+    reward = stages[-1]["settings"]["method"] == "reward"
+    lines = [card_header(root, config, reward), f"# {stages[-1]['name']}\n", *origin_and_stages(root, stages)]
     if dequantized:
         lines.append(
             f"\nIt was trained from the base weights as {dequantized} had rounded them, and is no longer quantised."

@@ -2,7 +2,7 @@
 
 from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings.resources import DefaultResources
-from fairl_steps.core.specs import EndpointRef, ModelRef, Needs, Spec
+from fairl_steps.core.specs import EndpointRef, ModelNote, ModelRef, Needs, Spec
 from fairl_steps.core.step import STEPS, Step
 
 
@@ -50,7 +50,7 @@ class Merge(Step):
 
 
 def add_merge(planner: Planner, name: str) -> str:
-    model, note = planner.weights(name), planner.plan.notes[name]
+    model, note = planner.weights(name), planner.plan.notes.get(name, ModelNote())
     stage = note.snapshot_of[0] if note.snapshot_of else name
     return planner.add(
         Merge,

@@ -11,6 +11,7 @@ from fairl_steps.core.step import STEPS, Step
 from fairl_steps.fetch.jobs import FetchSpec
 from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.prepare.jobs import PrepareSpec
+from fairl_steps.release.jobs import ReleaseSpec
 from fairl_steps.score.jobs import ScoreSpec
 from fairl_steps.train.jobs import TrainSpec
 
@@ -19,6 +20,7 @@ class PreflightSpec(Spec):
     stages: list[TrainSpec] = []
     tasks: list[TaskSpec] = []
     scorings: list[ScoreSpec] = []
+    releases: list[ReleaseSpec] = []
     # The datasets that do not exist yet, since other jobs' responses will make them.
     later: list[str] = []
     # False for `fairl check`, which downloads none.
@@ -39,6 +41,7 @@ def _check_of(plan: Plan, name: str, specs: list[Spec], later: list[str], forced
         stages=[spec for spec in specs if isinstance(spec, TrainSpec)],
         tasks=[spec for spec in specs if isinstance(spec, TaskSpec)],
         scorings=[spec for spec in specs if isinstance(spec, ScoreSpec)],
+        releases=[spec for spec in specs if isinstance(spec, ReleaseSpec) and not spec.made],
         later=later,
         resources=plan.config.preflight_resources,
         rebuild_before=time.time() if forced else 0,
@@ -66,7 +69,7 @@ class Preflight(Step):
         guarded = [
             job
             for artifact, job in plan.jobs.items()
-            if artifact in pending and isinstance(job.spec, TrainSpec | TaskSpec | ScoreSpec)
+            if artifact in pending and isinstance(job.spec, TrainSpec | TaskSpec | ScoreSpec | ReleaseSpec)
         ]
         # An earlier check of the same jobs says nothing of rows that are made again.
         remade = {artifact for artifact in pending if isinstance(plan.jobs[artifact].spec, PrepareSpec)}

@@ -2,7 +2,9 @@
 
 import os
 import pkgutil
+import re
 import shutil
+import subprocess
 from collections.abc import Callable, Hashable
 from dataclasses import asdict
 from functools import partial
@@ -11,10 +13,10 @@ from typing import Any
 
 from requests.utils import get_netrc_auth
 
-from fairl_steps.core.errors import Mistakes, SeveralMistakes, UserError
+from fairl_steps.core.errors import Mistakes, SeveralMistakes, UserError, suggest
 from fairl_steps.core.files import write_json
 from fairl_steps.core.progress import say
-from fairl_steps.core.runtime.packages import missing_packages
+from fairl_steps.core.runtime.packages import llama_cpp_file, missing_packages
 from fairl_steps.core.settings.rewards import Reward
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.core.settings.services import expand
@@ -35,6 +37,7 @@ from fairl_steps.preflight.gpu_memory import check_gpu_memory, check_task_memory
 from fairl_steps.preflight.jobs import PreflightSpec
 from fairl_steps.preflight.rewards import check_answers, check_rewards, check_rl, try_tools
 from fairl_steps.preflight.trainer_arguments import check_trainer_arguments
+from fairl_steps.release.jobs import ReleaseSpec
 from fairl_steps.score.jobs import ScoreSpec
 from fairl_steps.train.estimates import estimate
 from fairl_steps.train.jobs import TrainSpec
@@ -172,7 +175,7 @@ def check_task(spec: TaskSpec, has_rows: bool, preflight: PreflightSpec) -> dict
     summary = "an endpoint, which is not called yet"
     if isinstance(model, ModelRef):
         summary, rows, longest = _describe_prompts(spec, model)
-        if not spec.responses:
+        if not (spec.responses or spec.llama_cpp):
             empty, gpu = sizing.architecture(model), gpu_to_run_on(preflight.site)
             length = longest + (settings.max_new_tokens if isinstance(settings, Generative) else 0)
             findings += check_task_memory(spec, empty, sizing.weights_gib(empty), length, gpu)
@@ -181,6 +184,16 @@ def check_task(spec: TaskSpec, has_rows: bool, preflight: PreflightSpec) -> dict
     if isinstance(settings, Generative):
         findings += _check_rewards_on(spec, settings, settings.all_rewards())
     return {"summary": summary, "warnings": findings}
+
+
+def check_release(spec: ReleaseSpec, has_rows: bool, preflight: PreflightSpec) -> dict[str, Any]:
+    settings = spec.settings
+    if settings.quantize and not missing_packages(spec):
+        words = [llama_cpp_file(spec.llama_cpp, "llama-quantize"), "--help"]
+        listed = subprocess.run(words, capture_output=True, text=True, check=False).stdout.lower()
+        if settings.quantize not in (kinds := re.findall(r"(?m)^\s*\d+\s+or\s+(\w+)", listed)):
+            raise UserError(f"llama-quantize has no type '{settings.quantize}'. {suggest(settings.quantize, kinds)}")
+    return {"summary": f"{settings.format} in {settings.quantize or settings.weights_dtype}", "warnings": []}
 
 
 def _kind_of(job: Spec) -> Hashable:
@@ -193,6 +206,7 @@ def _kind_of(job: Spec) -> Hashable:
 def run(spec: PreflightSpec) -> dict[str, Any]:
     checks: list[tuple[Any, Callable[..., dict[str, Any]]]] = [(stage, check_stage) for stage in spec.stages]
     checks += [(task, check_task) for task in spec.tasks] + [(job, check_scoring) for job in spec.scorings]
+    checks += [(release, check_release) for release in spec.releases]
     reports, mistakes, seen = {}, [], set()
     for job, check in checks:
         mistakes += missing_packages(job)

@@ -34,15 +34,19 @@ def _thinned(points: list[tuple[int, float]]) -> list[list[float]]:
 def curves(spec: ReportSpec) -> dict[str, dict[str, Any]]:
     """By sweep or stage, then by stage, then by metric."""
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
-    for name, artifact in linked(spec, "stages").items():
+    folders = {name: spec.store / artifact for name, artifact in linked(spec, "stages").items()}
+    for name, folder in (folders | spec.unfinished).items():
         series = defaultdict(list)
         for log in ("metrics", "validation"):
-            for line in read_whole_lines(spec.store / artifact / f"{log}.jsonl"):
+            for line in read_whole_lines(folder / f"{log}.jsonl"):
                 for metric, value in line.items():
                     is_own = metric.startswith("eval_") == (log == "validation")
                     if is_own and metric not in ("step", "epoch") and math.isfinite(value):
                         series[metric].append((line["step"], value))
-        groups[spec.notes[name].sweep or name][name] = {metric: _thinned(points) for metric, points in series.items()}
+        if series:
+            groups[spec.notes[name].sweep or name][name] = {
+                metric: _thinned(points) for metric, points in series.items()
+            }
     return groups
 
 

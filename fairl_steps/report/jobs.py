@@ -1,5 +1,7 @@
 """The job that writes the report, once every linked result is there."""
 
+from pathlib import Path
+
 from fairl_steps import __version__
 from fairl_steps.core.plan.graph import Plan
 from fairl_steps.core.plan.planner import Planner
@@ -8,6 +10,8 @@ from fairl_steps.core.specs import ModelNote, Node, Spec
 from fairl_steps.core.step import STEPS, Step
 from fairl_steps.report.summary import summarize
 
+SO_FAR = "report-so-far"
+
 
 class ReportSpec(Spec):
     folder: str
@@ -15,6 +19,8 @@ class ReportSpec(Spec):
     notes: dict[str, ModelNote]
     graph: dict[str, Node]
     gates: dict[str, Gate]
+    # For a report of a run that is under way: the work folders of its unfinished stages.
+    unfinished: dict[str, Path] = {}
 
 
 @STEPS.register

@@ -17,7 +17,7 @@ from fairl_steps.lib.scores import wording
 from fairl_steps.lib.scores.findings import Findings
 from fairl_steps.overlap.jobs import overlap_warning
 from fairl_steps.report import contents, tables
-from fairl_steps.report.jobs import ReportSpec
+from fairl_steps.report.jobs import SO_FAR, ReportSpec
 from fairl_steps.report.summary import score_warnings
 
 PAGE = Path(__file__).with_name("page")
@@ -29,7 +29,11 @@ def _graph(spec: ReportSpec, manifests: dict[str, Manifest]) -> str:
         seconds = [manifests[artifact]["duration"] for artifact in node.ids if artifact in manifests]
         count = f"{len(node.ids)} jobs, " if node.ids[1:] else ""
         captions[name] = count + (duration(sum(seconds)) if seconds else "not kept")
-    return dag.draw(spec.graph, captions, dict.fromkeys(spec.graph, "done"))
+    if spec.id != SO_FAR:
+        return dag.draw(spec.graph, captions, dict.fromkeys(spec.graph, "done"))
+    done = {name for name, node in spec.graph.items() if manifests.keys() >= set(node.ids)}
+    captions |= dict.fromkeys(spec.graph.keys() - done, "not finished")
+    return dag.draw(spec.graph, captions, {name: "done" if name in done else "to do" for name in spec.graph})
 
 
 def run(spec: ReportSpec) -> dict[str, Any]:

@@ -80,6 +80,7 @@ def summarize(folder: Path, links: list[str]) -> str:
         if warning := overlap_warning(task, folder / "overlap" / task):
             blocks.append(f"Warning: {warning}")
     places = [["Model:", str(folder.joinpath(*parts))] for parts in present if parts[0] == "models"]
+    places += [["Release:", str(folder.joinpath(*parts))] for parts in present if parts[0] == "release"]
     places += [["Responses:", str(folder.joinpath(*p, "responses.jsonl"))] for p in present if p[0] == "inference"]
     if ["report"] in present:
         places.append(["Report:", str(folder / "report.html")])

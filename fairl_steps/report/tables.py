@@ -77,7 +77,8 @@ def dropped(spec: ReportSpec) -> Rows:
     files = {f"data {name}": spec.store / made / "report.json" for name, made in linked(spec, "data").items()}
     reports = [(place, read_json(file)) for place, file in files.items()]
     for name, artifact in linked(spec, "stages").items():
-        reports.append((f"stage {spec.notes[name].sweep or name}", read_json(spec.store / artifact / "rows.json")))
+        if (file := spec.store / artifact / "rows.json").exists():  # A blend reads no rows.
+            reports.append((f"stage {spec.notes[name].sweep or name}", read_json(file)))
     rows = []
     for place, report in reports:
         counts = [(reason, count, 0) for reason, count in report["dropped"].items()]
@@ -122,7 +123,10 @@ def lineage(spec: ReportSpec, manifests: dict[str, Manifest], findings: Findings
         rows.append(
             {"model": name, "method": settings["method"], "from": findings.proper(str(spec.notes[name].parent))}
             | {"pretrained": root["path"], "revision": root["revision"] or root["content"], "data": data}
-            | {key: manifest[key] for key in ("steps", "duration", "date", "precision", "hardware", "packages", "seed")}
+            | {
+                key: manifest.get(key)
+                for key in ("steps", "duration", "date", "precision", "hardware", "packages", "seed")
+            }
             | {"fingerprint": artifact, "weights": manifest["output_hash"], "settings": settings}
         )
     return rows

@@ -74,3 +74,43 @@ def test_data_comes_from_a_real_s3_server(project):
         files.rm("private/b.jsonl")
         assert "does not exist" in check("s3://private/b.jsonl", known, fails=True)
     assert not [file for file in Path("results").rglob("*") if file.is_file() and b"hush-hush" in file.read_bytes()]
+
+
+def test_gguf_releases_are_scored_in_llama_server(project):
+    folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    asks = [
+        {"prompt": f"What is the capital of {land}?", "completion": city}
+        for land, city in (("France", "Paris."), ("Peru", "Lima."))
+    ]
+    asked = {"data": "rows", "models": ["base", "whole"], "max_new_tokens": 10}
+    schema = {
+        "type": "object",
+        "properties": {"big": {"type": "boolean"}},
+        "required": ["big"],
+        "additionalProperties": False,
+    }
+    gguf = {"model": "base", "format": "gguf"}
+    project.set(
+        model=folder,
+        llama_cpp={"converter": installed("llama.cpp/convert_hf_to_gguf.py"), "programs": installed("conda/bin")},
+        data={"rows": project.write("asks.jsonl", asks)},
+        inference={
+            "i": asked | {"stop": " is"},
+            "j": asked | {"json_schema": schema, "models": "whole", "max_new_tokens": 30},
+        },
+        evaluation={"fit": {"task": "loss", "data": "rows", "models": ["base", "whole"]}},
+    )
+    with pytest.raises(UserError, match="Did you mean 'q8_0'"):
+        project.run(release={"whole": gguf | {"quantize": "q8_1"}})
+    project.run(release={"whole": gguf | {"dtype": "float32"}, "small": gguf | {"quantize": "Q4_0", "check": "fit"}})
+    here, there = (
+        [line["response"] for line in project.read(f"inference/i/{m}/responses.jsonl")] for m in asked["models"]
+    )
+    assert here == there and here[0] == "The capital of France"
+    assert all(
+        json.loads(line["response"]).keys() == {"big"} for line in project.read("inference/j/whole/responses.jsonl")
+    )
+    base, whole, small = (project.read(f"evaluation/fit/{m}/summary.json")["loss"] for m in ("base", "whole", "small"))
+    assert whole == pytest.approx(base, abs=0.02) and 0.02 < abs(small - base) < 1.5
+    assert project.path("release/small/model.gguf").stat().st_size < 1e8
+    assert 'PARAMETER stop "<|im_end|>"' in project.path("release/small/Modelfile").read_text()

@@ -29,6 +29,17 @@ def test_greedy_replies_of_a_chain_of_adapters_equal_the_built_in_samplers(serve
     assert served.read("inference/vllm/dpo/manifest.json")["vllm"]["adapter_rank"] == 8 and "merge_dpo" not in ran
 
 
+def test_a_schema_and_a_stop_string_hold_in_vllm(served):
+    job = GREEDY | {
+        "backend": "vllm",
+        "max_new_tokens": 40,
+        "json_schema": {"enum": ["cat", "dog"]},
+        "stop": ['t"', 'g"'],
+    }
+    served.run(inference={"i": job})
+    assert set(responses(served, "i", "base")) <= {'"ca', '"do'}
+
+
 def test_an_evaluation_grades_vllms_replies(served):
     served.run(inference={"own": GREEDY})
     own = served.read("inference/own/base/responses.jsonl")

@@ -56,3 +56,24 @@ for job in pipeline.jobs_of("preflight"):
             **job.params,
         shell:
             "exec {params.python:q} -m fairl_steps.preflight {params.spec:q} --receipt {output:q} >> {params.log:q} 2>&1"
+
+
+for job in pipeline.jobs_of("adopt"):
+
+    rule:
+        """Check somebody else's adapter against its base, and store it."""
+        name:
+            job.name
+        input:
+            job.needs,
+        output:
+            job.receipt,
+        retries: job.retries
+        localrule: job.local
+        threads: job.threads
+        resources:
+            **job.resources,
+        params:
+            **job.params,
+        shell:
+            "exec {params.python:q} -m fairl_steps.adopt {params.spec:q} --receipt {output:q} >> {params.log:q} 2>&1"

@@ -3,6 +3,7 @@
 from string import ascii_uppercase
 from typing import Any
 
+from fairl_steps.cli.fai_rl.outputs import validator_of
 from fairl_steps.cli.fai_rl.pipeline import Pipeline, lean
 from fairl_steps.cli.fai_rl.recipe import Recipe
 from fairl_steps.core.settings import tasks
@@ -84,6 +85,8 @@ def add_answering(recipe: Recipe, pipeline: Pipeline, section: str) -> tuple[str
         recipe.release == "0.2" if pipeline.for_command else f"{section}.confidence_column" in recipe.written
     )
     settings["confidence"] = wants_confidence and not remote
+    if section == "inference" and not remote and (validator := validator_of(recipe)):
+        settings["json_schema"] = validator.schema
     settings["resources"] = {"gpus": pipeline.gpus} if pipeline.gpus > 1 else None
     kind = tasks.TASKS[job["task"]] if "task" in job else tasks.Inference
     name = pipeline.add(
@@ -91,13 +94,14 @@ def add_answering(recipe: Recipe, pipeline: Pipeline, section: str) -> tuple[str
     )
 
     written = [key for key in (f"{section}.{key}" for key in OUTPUT_KEYS) if recipe[key] and key in recipe.written]
+    written = [key for key in written if remote or key != "inference.json_schema"]
     if written and not pipeline.for_command:
         recipe.remark(
             ", ".join(written), f"no effect, since results/<name>/{section}/{name} has fairl's own files and columns."
         )
-    elif recipe.peek(f"{section}.json_schema"):
+    elif remote and recipe.peek(f"{section}.json_schema"):
         recipe.remark(
-            f"{section}.json_schema", "does not constrain decoding. Each response is checked against it afterwards."
+            f"{section}.json_schema", "is not sent to the API. Each response is checked against it afterwards."
         )
     if remote and pipeline.for_command and recipe.release == "0.2":
         recipe.remark(f"{section}.confidence_column", "stays empty, since not every API gives probabilities.")

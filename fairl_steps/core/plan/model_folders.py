@@ -11,7 +11,7 @@ from fairl_steps.core.plan.hashes import Hashes
 
 TEMPLATES = "additional_chat_templates"
 DECISIVE = [
-    *("*.safetensors", "pytorch_model*.bin", "*.index.json", "*config.json", "chat_template.*"),
+    *("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.index.json", "*config.json", "chat_template.*"),
     *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("*.model", "*.tiktoken", "*.spm", "bpe.codes"),
 ]

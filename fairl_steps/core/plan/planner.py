@@ -46,7 +46,7 @@ def _lost_trained_layers(spec: Spec) -> bool:
     for model in spec.models() if spec.step != "merge" else []:
         stage = store.manifest(model.stage) if model.stage and (is_narrow or on_gpu) else None
         while stage and (settings := stage.get("settings", {})).get("lora"):
-            if settings["lora"]["modules_to_save"] or settings.get("add_tokens") or settings["method"] == "reward":
+            if settings["lora"].get("modules_to_save") or settings.get("add_tokens") or settings["method"] == "reward":
                 return True
             stage = store.manifest(stage["start"]) if stage["start"] else None
     return False

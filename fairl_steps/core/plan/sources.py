@@ -13,6 +13,7 @@ from pathlib import Path
 
 from fairl_steps.core.errors import UserError, suggest
 from fairl_steps.core.files import files_under, hash_value, read_json_or, stamp, user_path, write_json
+from fairl_steps.core.plan.adapter_sources import fetch_adapter_config, is_adapter
 from fairl_steps.core.plan.downloads import download, without_secrets
 from fairl_steps.core.plan.graph import Plan
 from fairl_steps.core.plan.hashes import Hashes
@@ -104,10 +105,8 @@ class Sources:
         if folder.is_dir():
             if model.revision:
                 raise UserError(f"'{folder}' is a folder, so `revision` has no effect. Remove it.")
-            if not (folder / "config.json").exists():
-                adapter = (folder / "adapter_config.json").exists()
-                fix = "It holds an adapter: merge it first." if adapter else "Name the folder that holds the model."
-                raise UserError(f"'{folder}' has no config.json. {fix}")
+            if not ((folder / "config.json").exists() or is_adapter(folder)):
+                raise UserError(f"'{folder}' has no config.json. Name the folder that holds the model or the adapter.")
             files = decisive_files(folder, model.trust_remote_code)
             hashed = {name: self.hash(path) for name, path in files.items()}
             content, decisive = self.former_contents.content(folder, hashed), hash_value(hashed)
@@ -115,6 +114,7 @@ class Sources:
         elif HUB_ID.fullmatch(model.path):
             content = revision = self.pins.commit("model", model.path, model.revision)
             folder = snapshot_folder(model.path, revision)
+            fetch_adapter_config(model.path, revision, folder)
         else:
             raise UserError(_missing(folder))
         return Pretrained(

@@ -7,6 +7,9 @@ import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
+from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import user_path
+from fairl_steps.core.settings.releases import LlamaCpp
 from fairl_steps.core.settings.resources import Vllm
 from fairl_steps.core.settings.services import expand
 from fairl_steps.core.specs import Spec
@@ -16,11 +19,13 @@ REQUIREMENTS = {
     "bitsandbytes": "bitsandbytes>=0.50",
     "deepspeed": "deepspeed>=0.20 ninja",
     "lm_eval": "lm-eval>=0.4.13",
+    "fastapi": "transformers[serving]",
     "ray": "ray[default]>=2.61",
     "s3fs": "s3fs",
     "tensorboard": "tensorboard",
     "wandb": "wandb",
 }
+CONVERTER = "convert_hf_to_gguf.py"
 NO_VLLM = (
     "`backend: vllm` needs vllm. Give it an environment of its own, with `python -m venv vllm && vllm/bin/pip install "
     "vllm`, and add `vllm: vllm/bin/vllm` to the config."
@@ -34,6 +39,25 @@ def vllm_command(settings: Vllm) -> list[str] | None:
     if PathFinder.find_spec("vllm"):
         return [sys.executable, "-m", "vllm.entrypoints.cli.main"]
     return ["vllm"] if shutil.which("vllm") else None
+
+
+def llama_cpp_file(settings: LlamaCpp | None, name: str) -> str:
+    """The path of the converter, or of one of the programs."""
+    settings = settings or LlamaCpp()
+    if name == CONVERTER:
+        on_path = shutil.which(name, os.F_OK)
+        if (found := str(user_path(settings.converter)) if settings.converter else on_path) and os.path.isfile(found):
+            return found
+        raise UserError(
+            f"GGUF needs llama.cpp's {name}. Run `git clone --depth 1 https://github.com/ggml-org/llama.cpp`, and add "
+            f"`llama_cpp: {{converter: llama.cpp/{name}}}` to the config."
+        )
+    if found := shutil.which(name, path=settings.programs and user_path(settings.programs)):
+        return found
+    raise UserError(
+        f"GGUF needs llama.cpp's {name}. Install it, as with `conda install -c conda-forge llama.cpp` or `brew install "
+        "llama.cpp`, or give its folder as `llama_cpp: {programs: ...}`."
+    )
 
 
 def lacking(setting: str, module: str) -> str | None:
@@ -51,4 +75,9 @@ def missing_packages(spec: Spec) -> list[str]:
     missing = [f"{spec.where}: {line}" for line in found if line]
     if spec.vllm and spec.step != "doctor" and not vllm_command(spec.vllm):
         missing.append(f"{spec.where}: {NO_VLLM}")
+    for name in spec.llama_cpp_files():
+        try:
+            llama_cpp_file(spec.llama_cpp, name)
+        except UserError as error:
+            missing.append(f"{spec.where}: {error}")
     return missing

@@ -131,7 +131,9 @@ def _ancestors(parents: dict[str, Manifest]) -> dict[str, Manifest]:
 
 
 def _manifest(spec: Spec, parents: dict[str, Manifest], seconds: float) -> Manifest:
-    whole = spec.model_dump(mode="json", exclude={"store", "scratch", "site", "executor", "vllm", "rebuild_before"})
+    whole = spec.model_dump(
+        mode="json", exclude={"store", "scratch", "site", "executor", "vllm", "llama_cpp", "rebuild_before"}
+    )
     described: dict[str, Any] = {name: whole[name] for name in ("settings", "seed", "source") if name in whole}
     if model := whole.get("start") or whole.get("model"):
         described["model"] = model.get("root", model)

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from graphlib import TopologicalSorter
+from itertools import pairwise
 from typing import ClassVar, Self
 
 from pydantic import model_validator
@@ -10,6 +12,7 @@ from pydantic import model_validator
 from fairl_steps.core.settings.base import Names, Settings, key, problem
 from fairl_steps.core.settings.consistency import check_consistency
 from fairl_steps.core.settings.experiments import BestOrName, WandbOrProject
+from fairl_steps.core.settings.releases import LlamaCpp, ReleaseOrName
 from fairl_steps.core.settings.resources import CpuResources, Resources, Vllm, VllmOrCommand
 from fairl_steps.core.settings.rewards import judge_models, reward_models
 from fairl_steps.core.settings.services import Endpoint
@@ -19,7 +22,7 @@ from fairl_steps.core.settings.training import AnyStage, Stage
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 RESERVED = ("base", "all", "preflight", "policy", "none", "report", "gates")
-NAMED = ("models", "stages", "best", "inference", "evaluation", "data")
+NAMED = ("models", "stages", "best", "inference", "evaluation", "data", "release")
 
 
 class Config(Settings):
@@ -44,6 +47,8 @@ class Config(Settings):
     vllm: VllmOrCommand = key(Vllm(), "How to start vLLM. See [vllm](#vllm).")
     inference: dict[str, Inference] = key({}, "Inference jobs by name. See [inference](#inference).")
     evaluation: dict[str, AnyEvaluation] = key({}, "Evaluations by name. See [evaluation](#evaluation).")
+    release: dict[str, ReleaseOrName] = key({}, "Models for shipping, by name. See [release](#release).")
+    llama_cpp: LlamaCpp = key(LlamaCpp(), "Where llama.cpp is. See [llama_cpp](#llama_cpp).")
     tensorboard: bool = key(False, "Also write training curves for TensorBoard, under `<results>/<name>/tensorboard`.")
     wandb: WandbOrProject = key(None, "Also send them to Weights & Biases. See [wandb](#wandb).")
     rebuild_outdated: bool = key(False, "Rebuild results that a later fix to fairl would change.")
@@ -78,21 +83,44 @@ class Config(Settings):
         trained = (name for name, stage in self.stages.items() if stage.makes == "language")
         return task.models or (["base", *trained] if self.model else list(trained))
 
+    def checked_by(self, evaluation: str) -> list[str]:
+        """The releases that an evaluation checks, each after its source."""
+        releases = ((name, one) for name, one in self.release.items() if evaluation in one.check)
+        return [model for name, release in releases for model in (release.model, name)]
+
+    def source_of(self, model: str) -> str:
+        return self.release[model].model if model in self.release else model
+
     def ancestry(self, models: Iterable[str]) -> list[Stage]:
         """The stages among `models`, and all that they descend from."""
         found: dict[str, list[Stage]] = {}
         waiting = list(models)
         while waiting:
             if (name := waiting.pop()) not in found:
-                found[name] = self.stages_of(name)
-                waiting += [stage.start for stage in found[name]]
+                found[name] = self.stages_of(self.source_of(name))
+                waiting += [start for stage in found[name] for start in stage.starts]
         return [stage for stages in found.values() for stage in stages]
+
+    @cached_property
+    def shorter_twins(self) -> dict[str, str]:
+        """For a stage that can go on from another of the config: the longest of those that are shorter."""
+        families: dict[str, list[str]] = {}
+        for name, stage in self.stages.items():
+            if not stage.why_not_continued:
+                same = stage.without_length().model_dump_json(exclude={"resources", "sweep"})
+                families.setdefault(f"{same}{stage.max_steps is None}", []).append(name)
+        twins: dict[str, str] = {}
+        for names in families.values():
+            lengths = {self.stages[name].max_steps or self.stages[name].epochs: name for name in names}
+            twins |= {lengths[longer]: lengths[shorter] for shorter, longer in pairwise(sorted(lengths))}
+        return twins
 
     def order(self) -> list[tuple[str, str]]:
         """Every dataset, stage, choice and task, as its section and name, each after those that it needs."""
 
         def models(names: Iterable[str]) -> list[tuple[str, str]]:
-            return [("best" if n in self.best else "stages", n) for n in names if n not in self.pretrained]
+            sections = dict.fromkeys(self.best, "best") | dict.fromkeys(self.release, "release")
+            return [(sections.get(name, "stages"), name) for name in names if name not in self.pretrained]
 
         graph: dict[tuple[str, str], list[tuple[str, str]]] = {}
         for name, data in self.data.items():
@@ -100,13 +128,19 @@ class Config(Settings):
             scorers = reward_models(made.rewards) + judge_models(made.rewards) if made else []
             graph["data", name] = [("inference", made.of), *models(scorers)] if made else []
         for name, stage in self.stages.items():
-            graph["stages", name] = models([stage.start, *stage.auxiliary_models()]) + [
+            graph["stages", name] = models([*stage.starts, *stage.auxiliary_models()]) + [
                 ("data", n) for n in stage.datasets()
             ]
-        graph |= {("best", name): models(best.of) for name, best in self.best.items()}
+        for name, shorter in self.shorter_twins.items():
+            graph["stages", name].append(("stages", shorter))
+        for name, best in self.best.items():
+            graph["best", name] = models(best.of) + [("evaluation", task) for task in best.evaluations]
+        graph |= {("release", name): models([release.model]) for name, release in self.release.items()}
         for (section, name), task in self.tasks().items():
             rows = [("data", n) for n in (task.dataset, *task.other_datasets()) if n and n in self.data]
-            graph[section, name] = models(self.models_of(task) + task.auxiliary_models() + task.rivals()) + rows
+            graph[section, name] = (
+                models(self.models_of(task) + self.checked_by(name) + task.auxiliary_models() + task.rivals()) + rows
+            )
         TopologicalSorter(graph).prepare()  # Raises if there is a loop.
         # As far as possible in the order in which they are written, which tables then follow.
         placed: dict[tuple[str, str], None] = {}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from fairl_steps.core.errors import suggest
 from fairl_steps.core.settings.base import problem
 from fairl_steps.core.settings.experiments import Best, Gate
+from fairl_steps.core.settings.releases import Release
 from fairl_steps.core.settings.rewards import judge_models, reward_models, reward_titles
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.core.settings.services import Endpoint
@@ -45,7 +46,9 @@ def _validates(config: "Config", stage: Stage, *where: str) -> None:
 
 
 def _stage(config: "Config", stage: Stage, *where: str) -> None:
-    _model(config, stage.start, None if stage.makes == "reward" else "language", *where, "from")
+    for start in stage.starts:
+        place = "from" if stage.step == "train" else "of"
+        _model(config, start, None if stage.makes == "reward" else "language", *where, place)
     for helper in stage.auxiliary_models():
         if helper in stage.auxiliary_language_models():
             _model(config, helper, "language", *where, endpoint=helper in judge_models(stage.all_rewards()))
@@ -61,12 +64,24 @@ def _stage(config: "Config", stage: Stage, *where: str) -> None:
 def _best(config: "Config", best: Best, *where: str) -> None:
     for name in best.of:
         _known(name, config.stages, "stage", *where, "of")
-        _validates(config, config.stages[name], *where, "of")
     if len(set(best.of)) < 2:
         raise problem("has only one stage to choose from. Give that a `sweep`, or list more.", *where, "of")
     stages = [config.stages[name] for name in best.of]
     measured = [f"eval_{metric}" for metric in stages[0].metrics]
     measured += [f"eval_rewards/{title}" for title in reward_titles(stages[0].all_rewards())]
+    best._is_by_evaluation = (
+        best.by in config.evaluation and f"eval_{str(best.by).removeprefix('eval_')}" not in measured
+    )
+    _best_evaluations(config, best, *where)
+    if best._is_by_evaluation:
+        best.refuse(["goal"], False, "with an evaluation, which knows which way is better")
+        return
+    if not all(stage.metrics for stage in stages):
+        raise problem(
+            f"a blend has no validation. Choose `by` an evaluation. {suggest(str(best.by), config.evaluation)}", *where
+        )
+    for stage in stages:
+        _validates(config, stage, *where, "of")
     best.by = f"eval_{best.by.removeprefix('eval_')}" if best.by else measured[0]
     _known(best.by, measured, "validation metric", *where, "by")
     best.goal = best.goal or ("min" if best.by in ("eval_loss", "eval_completions/truncated") else "max")
@@ -74,7 +89,10 @@ def _best(config: "Config", best: Best, *where: str) -> None:
     if best.by in ("eval_loss", "eval_rewards/margins", "eval_rewards/chosen"):
         keys += [*LOSS_KEYS, "start"] if stages[0].uses_reference else LOSS_KEYS
     differing = {key for key in keys for one in stages if dict(one).get(key) != dict(stages[0]).get(key)}
-    roots = [{stage.start for stage in config.ancestry([name])} & config.pretrained.keys() for name in best.of]
+    roots = [
+        {start for stage in config.ancestry([name]) for start in stage.starts} & config.pretrained.keys()
+        for name in best.of
+    ]
     if "start" in differing or (best.by == "eval_loss" and any(root != roots[0] for root in roots)):
         differing = differing - {"start"} | {"from"}  # Another reference, or other tokens.
     differing |= {"data" for stage in stages if _held_out(config, stage) != _held_out(config, stages[0])}
@@ -82,6 +100,30 @@ def _best(config: "Config", best: Best, *where: str) -> None:
     if differing:
         fix = "Choose by another metric, or compare them in an evaluation."
         raise problem(f"the stages differ in `{min(differing)}`, so their {best.by} is not comparable. {fix}", *where)
+
+
+def _best_evaluations(config: "Config", best: Best, *where: str) -> None:
+    for name in best.evaluations:
+        _known(name, config.evaluation, "evaluation", *where, "gate")
+        needed = set(best.of)
+        for gate in (gate for gate in best.gate if gate.evaluation == name and gate.max_drop is not None):
+            needed |= {"base"} if gate.against == "base" else {config.stages[one].starts[-1] for one in best.of}
+        if absent := needed - set(config.models_of(config.evaluation[name])):
+            raise problem(f"needs {name} for {', '.join(sorted(absent))}. Add that to its `models`.", *where)
+    for gate in best.gate:
+        gate.refuse(["models"], False, "under `best`, where a gate holds for each of the stages")
+
+
+def _release(config: "Config", release: Release, *where: str) -> None:
+    _model(config, release.model, "language", *where, "model")
+    for name in release.check:
+        _known(name, config.evaluation, "evaluation", *where, "check")
+    if release.format == "adapter":
+        stages = config.ancestry([release.model])
+        if not stages or not all(stage.lora for stage in stages):
+            raise problem(
+                f"{release.model} is not made of LoRA stages alone. Release it as safetensors.", *where, "format"
+            )
 
 
 def _held_out(config: "Config", stage: Stage) -> set[str]:
@@ -115,8 +157,11 @@ def _task(config: "Config", task: Task, *where: str) -> None:
         raise problem("has no model to run. Set `model` at the top level, or list `models` here.", *where)
     if len(set(models)) < len(models):
         raise problem("lists a model twice.", *where, "models")
-    for model in models:
-        _model(config, model, "language", *where, "models", endpoint=task.only_generates)
+    for model in models + config.checked_by(where[-1]):
+        if model not in config.release:
+            _model(config, model, "language", *where, "models", endpoint=task.only_generates)
+        elif config.release[model].format == "gguf" and (reason := task.why_not_in_llama_server):
+            raise problem(f"cannot run {model}, which is GGUF: {reason}.", *where)
     for helper in reward_models(task.all_rewards()):
         _model(config, helper, "reward", *where, "rewards")
     for helper in task.auxiliary_language_models() + task.rivals():
@@ -146,7 +191,7 @@ def _gate(config: "Config", gate: Gate, models: list[str], *where: str) -> None:
         raise problem("has no trained model to check. List its `models`.", *where)
     for model in gate.models:
         _known(model, models, "model of this evaluation", *where, "models")
-        others = {"base"} if gate.against == "base" else {stage.start for stage in config.stages_of(model)}
+        others = {"base"} if gate.against == "base" else {stage.starts[-1] for stage in config.stages_of(model)}
         absent = {n for n in others - set(models) if n not in config.best or set(config.best[n].of) - set(models)}
         if gate.max_drop is not None and (absent or not others):
             fix = f"Add {', '.join(sorted(absent))} to `models`." if others else "It has none."
@@ -155,12 +200,16 @@ def _gate(config: "Config", gate: Gate, models: list[str], *where: str) -> None:
 
 def check_consistency(config: "Config") -> None:
     """Also fills in the defaults that depend on other parts."""
-    if not any(map(config.section, ["data", "stages", "inference", "evaluation", *config.outside_sections()])):
+    if not any(
+        map(config.section, ["data", "stages", "inference", "evaluation", "release", *config.outside_sections()])
+    ):
         raise problem("there is nothing to do. Add `data`, `stages`, `inference` or `evaluation`.")
     for name, stage in config.stages.items():
         _stage(config, stage, "stages", name)
     for name, best in config.best.items():
         _best(config, best, "best", name)
+    for name, release in config.release.items():
+        _release(config, release, "release", name)
     for where, task in config.tasks().items():
         _task(config, task, *where)
     for name, data in config.data.items():

@@ -4,17 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
-from fairl_steps.core.settings.base import Names, Settings, Untracked, key, problem, shorthand
-
-
-class Best(Settings):
-    """The stage that validated best. Its name is usable wherever a stage's is. A plain string stands for `of`."""
-
-    of: Annotated[Names, Untracked] = key(..., "A swept stage, or several stages.", min_length=1)
-    by: str | None = key(
-        None, "A metric of `validation.jsonl`. Default: SFT's loss, the accuracy on pairs, or RL's reward."
-    )
-    goal: Literal["min", "max"] | None = key(None, "Default: `min` for a loss, else `max`.")
+from fairl_steps.core.settings.base import Names, Settings, Untracked, as_list, key, problem, shorthand
 
 
 class Gate(Settings):
@@ -31,6 +21,31 @@ class Gate(Settings):
             raise problem("checks nothing. Set `max_drop` or `threshold`.")
         self.refuse(["against"], self.max_drop is not None, "without `max_drop`")
         return self
+
+
+class Hurdle(Gate):
+    """A [gate](#gate) that a stage has to pass to be chosen. One that fails it does not fail the run."""
+
+    evaluation: Annotated[str, Untracked] = key(..., "The evaluation that the limits are on.")
+
+
+class Best(Settings):
+    """The stage that did best. Its name is usable wherever a stage's is. A plain string stands for `of`."""
+
+    of: Annotated[Names, Untracked] = key(..., "A swept stage, or several stages.", min_length=1)
+    by: str | None = key(
+        None,
+        "An evaluation, or a metric of `validation.jsonl`. Default: SFT's loss, the accuracy on pairs, or RL's reward.",
+    )
+    goal: Literal["min", "max"] | None = key(None, "Default: `min` for a loss, else `max`.")
+    gate: Annotated[list[Hurdle], as_list, Untracked] = key([], "See [a gate under best](#a-gate-under-best).")
+    # Whether `by` has turned out to name an evaluation.
+    _is_by_evaluation: bool = False
+
+    @property
+    def evaluations(self) -> list[str]:
+        """The one that it chooses by, if any, and those of its gates."""
+        return [*([str(self.by)] if self._is_by_evaluation else []), *(gate.evaluation for gate in self.gate)]
 
 
 class Wandb(Settings):

@@ -1,6 +1,6 @@
 """How text is generated, in rollouts, inference and evaluation alike."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -23,6 +23,14 @@ class Sampling(Settings):
     @property
     def wants_confidence(self) -> bool:
         return False
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return []
+
+    @property
+    def reply_schema(self) -> dict[str, Any] | None:
+        return None
 
     @model_validator(mode="after")
     def _sampling_consistent(self) -> Self:

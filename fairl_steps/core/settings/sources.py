@@ -16,7 +16,8 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 class Model(Settings):
     """A pretrained model. A plain string stands for its `path`."""
 
-    path: Annotated[str, Untracked] = key(..., "Hub id or folder.")
+    path: Annotated[str, Untracked] = key(..., "Hub id or folder, of a model or of a PEFT LoRA adapter.")
+    base: Annotated[str | None, Untracked] = key(None, "For an adapter: its base. Default: the one that it names.")
     revision: Annotated[str | None, Untracked] = key(None, "Hub branch, tag or commit. Pinned when first seen.")
     dtype: Dtype = key("auto", "Type of the loaded weights. `auto`: float32 on a CPU, else the `precision`.")
     chat_template: Annotated[str | None, Untracked] = key(

@@ -34,6 +34,9 @@ def _label(value: Any) -> str:
 def _references(stage: dict[str, Any]) -> dict[str, str]:
     """The keys of a stage that name a model, with those names."""
     found = {name: stage.get(name) for name in ("from", "critic")}
+    found |= (
+        {f"of.{number}": name for number, name in enumerate(stage["of"])} if isinstance(stage.get("of"), list) else {}
+    )
     rewards = stage.get("rewards")
     for number, reward in enumerate(rewards if isinstance(rewards, list) else [rewards]):
         if isinstance(reward, dict):

@@ -1,6 +1,6 @@
 """Inference jobs and evaluation tasks."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -81,6 +81,10 @@ class Task(Settings):
         """Whether it needs nothing of a model but text, which an endpoint can give too."""
         return False
 
+    @property
+    def why_not_in_llama_server(self) -> str | None:
+        return None
+
     @model_validator(mode="after")
     def _only_sharded(self) -> Self:
         for name in ("strategy", "offload", "tensor_parallel", "context_parallel", "rollout_gpus"):
@@ -134,6 +138,11 @@ class Generative(OnRows, Sampling, ToolUse):
 
     samples: int = key(1, "Replies per row.", ge=1)
     turns: Turns = key("last", f"{TURNS}: only its last, each that calls a tool, or all.")
+    stop: Names = key([], "Texts that end a reply, and are left out of it.")
+    json_schema: Annotated[str | dict[str, Any] | None, Untracked] = key(
+        None,
+        "A JSON schema, or its file. Only tokens that keep a reply valid are picked, and the model does not think.",
+    )
     confidence: bool = key(False, "Add a column with the geometric mean of each response's token probabilities.")
     seed: Annotated[int | None, Untracked] = key(None, "Default: the config's `seed`.", ge=0, lt=2**32)
 
@@ -150,12 +159,30 @@ class Generative(OnRows, Sampling, ToolUse):
         return self.temperature > 0
 
     @property
+    def stop_strings(self) -> list[str]:
+        return self.stop
+
+    @property
+    def reply_schema(self) -> dict[str, Any] | None:
+        """The plan has put the schema in the place of its file."""
+        return self.json_schema if isinstance(self.json_schema, dict) else None
+
+    @property
     def wants_confidence(self) -> bool:
         return self.confidence
+
+    @property
+    def why_not_in_llama_server(self) -> str | None:
+        return "`confidence` needs the built-in sampler" if self.confidence else None
 
     @model_validator(mode="after")
     def _sampled(self) -> Self:
         self.refuse(["samples", "seed"], self.temperature > 0, "unless `temperature` is above 0")
+        for name in filter(self.changed, ("stop", "json_schema")):
+            if self.uses_tools or self.min_new_tokens:
+                raise problem("cannot be combined with tools, or with `min_new_tokens`.", name)
+        if "" in self.stop:
+            raise problem("holds an empty text, which would end every reply at once.", "stop")
         if self.confidence and self.uses_tools:
             raise problem("is for single replies, and not for episodes with tools.", "confidence")
         if self.confidence and self.backend == "vllm":

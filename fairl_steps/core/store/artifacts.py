@@ -36,7 +36,7 @@ def describe_outputs(folder: Path) -> dict[str, Any]:
     with ThreadPoolExecutor(8) as pool:
         hashes = dict(zip(files, pool.map(hash_file, files.values()), strict=True))
     # Children depend on weights and rows, not on the timings that are logged beside them.
-    essential = {name: value for name, value in hashes.items() if name.endswith((".safetensors", ".parquet"))}
+    essential = {name: value for name, value in hashes.items() if name.endswith((".safetensors", ".gguf", ".parquet"))}
     return {
         "outputs": hashes,
         "output_hash": hash_value(essential or hashes),
@@ -141,7 +141,7 @@ class Store:
     def _keep_edits(self, artifact: str, manifest: Manifest) -> None:
         """A file that was changed in a result may hold somebody's work."""
         for file in self.damaged_files(artifact, manifest):
-            if file.exists() and file.suffix not in (".safetensors", ".parquet"):
+            if file.exists() and file.suffix not in (".safetensors", ".gguf", ".parquet"):
                 copy = self.root / ".edited" / file.relative_to(self.root)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, copy)

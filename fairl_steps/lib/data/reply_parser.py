@@ -1,7 +1,7 @@
 """Makes a `ParsedReply` of the token ids that a model wrote."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -89,12 +89,14 @@ class ReplyParser:
             None,
         )
 
-    def __call__(self, prompt: list[int], ids: list[int], tools: Tools = None) -> ParsedReply:
+    def __call__(self, prompt: list[int], ids: list[int], tools: Tools = None, stop: Sequence[str] = ()) -> ParsedReply:
         """`ids` end with a stop token, unless the reply was cut off. `tools` give the arguments their types."""
         finished = ids[-1] in self.stops
         text = self._decode([token for token in (ids[:-1] if finished else ids) if token not in self.skipped])
+        if places := [place for one in stop if (place := text.find(one)) >= 0]:
+            text, finished = text[: min(places)], True
         reply = ParsedReply.from_text(text, finished, self._decode(prompt[-PROMPT_ENDING:]), self.thinking)
-        if finished and self.call_form:
+        if finished and self.call_form and not places:
             # Some forms close a call with the token that ends the reply.
             ending = self._decode(ids[-1:])
             reply.tool_calls, rest = _calls(reply.content + ending, self.call_form, tools)
@@ -105,6 +107,13 @@ class ReplyParser:
         if self.thinking.framing:
             reply.content = re.sub(self.thinking.framing, "", reply.content).strip()
         return reply
+
+    def without_thinking(self, prompt: list[int]) -> list[int]:
+        """A prompt, with any reasoning that it has opened closed again."""
+        is_open = self._decode(prompt[-PROMPT_ENDING:]).rstrip().endswith(self.thinking.opens)
+        return prompt + (
+            self.tokenizer.encode(f"{self.thinking.closes}\n\n", add_special_tokens=False) if is_open else []
+        )
 
     def has_malformed_call(self, reply: ParsedReply) -> bool:
         """Whether a finished reply begins a call that cannot be read."""

@@ -1,15 +1,15 @@
 """The one interface through which rollouts, inference and evaluation generate text, and its built-in back end."""
 
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from fairl_steps.core.settings.generation import Sampling
-from fairl_steps.lib.generation.next_token import Request, pick
+from fairl_steps.lib.generation.next_token import Request, pick, restrict
 from fairl_steps.lib.generation.sampler import PATIENCE, Sampler
 from fairl_steps.lib.prefix.batches import padded
 from fairl_steps.lib.prefix.shortcuts import shortcuts_of, stock_attention
@@ -29,6 +29,33 @@ class Backend(Protocol):
 
     def play(self, requests: list[Request]) -> None:
         """Takes each request's episodes to their ends. While one waits for its tools, the others go on."""
+
+
+@dataclass
+class ServedBackend:
+    """A server that batches by itself. Each request, or each episode, has a thread."""
+
+    settings: Sampling
+    at_once: ClassVar[int] = 256
+
+    def ask(self, request: Request, replies: int) -> list[Reply]:
+        raise NotImplementedError
+
+    def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
+        with ThreadPoolExecutor(self.at_once) as pool:
+            return list(pool.map(lambda request: self.ask(request, replies), requests))
+
+    def _play_one(self, request: Request) -> None:
+        while True:
+            (reply,) = self.ask(request, 1)
+            results = request.episodes[0].after_turn(reply.ids, reply.log_probs)
+            if not (results and results.result()):
+                return
+            request = request.followed_by(reply.ids + results.result())
+
+    def play(self, requests: list[Request]) -> None:
+        with ThreadPoolExecutor(ServedBackend.at_once) as pool:
+            list(pool.map(self._play_one, [one for request in requests for one in request.apart()]))
 
 
 @dataclass
@@ -77,12 +104,20 @@ class BuiltIn:
         mask = padded([[1] * len(prompt) for prompt in prompts], 0, left=True).to(device)
         draws = torch.cat([request.draws(replies, settings.max_new_tokens) for request in requests]).to(device)
 
+        guides = [request.guide and request.guide() for request in requests for _ in range(replies)]
+
         def force(ids: Tensor, logits: Tensor) -> Tensor:
             made = ids.shape[1] - width
             seen = None
             if settings.repetition_penalty != 1:
                 seen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, ids, True)
+            if any(guides):
+                restrict(logits, guides)
             tokens = pick(logits, settings, self.stops, ids.new_full((len(ids),), made), seen, draws[:, made])
+            for number, token in enumerate(tokens.tolist()):
+                if guide := guides[number]:
+                    guide.accept(token)
+                    guides[number] = None if token in self.stops else guide
             return torch.zeros_like(logits).scatter(1, tokens[:, None], 1)
 
         published = self.model.generation_config

@@ -35,6 +35,9 @@ def request_body(endpoint: Endpoint, settings: Sampling, row: Row) -> dict[str, 
         "tools": row.get("tools"),
         "max_tokens": settings.max_new_tokens,
         "temperature": settings.temperature,
+        "stop": settings.stop_strings or None,
+        "response_format": (schema := settings.reply_schema)
+        and {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}},
         "logprobs": settings.wants_confidence or None,
         **{theirs: dict(settings)[ours] for ours, theirs in OPTIONAL.items() if settings.changed(ours)},
     }

@@ -1,6 +1,6 @@
 """Picks next tokens. Each reply has random numbers of its own, so neither batching nor sharding changes it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -20,6 +20,23 @@ class Turns(Protocol):
         """Takes a reply. Gives the tokens that come before the next one; or none, now or later, to end the episode."""
 
 
+class Guide(Protocol):
+    """Follows one reply, and may narrow its choices."""
+
+    def allowed(self) -> Tensor | None:
+        """[vocabulary]: whether each token may come next. None allows all."""
+
+    def accept(self, token: int) -> None: ...
+
+
+def restrict(logits: Tensor, guides: Sequence[Guide | None]) -> None:
+    """Changes `logits`, [replies, vocabulary]."""
+    for row, guide in zip(logits, guides, strict=True):
+        if guide and (allowed := guide.allowed()) is not None:
+            row[len(allowed) :] = -torch.inf
+            row[: len(allowed)].masked_fill_(~allowed.to(row.device), -torch.inf)
+
+
 @dataclass
 class Request:
     prompt: list[int]
@@ -27,6 +44,8 @@ class Request:
     seed: tuple[int, ...]
     # The tools that the prompt offers.
     tools: Tools = None
+    # Makes one for each reply. Servers do without, and go by the settings.
+    guide: Callable[[], Guide] | None = None
     # For `play`: one for each reply.
     episodes: Sequence[Turns] = ()
     # Where it is only a part of a group, or a later turn of an episode.

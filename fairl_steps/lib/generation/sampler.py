@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.lib.generation.cache import Cache, Run
 from fairl_steps.lib.generation.cuda_graphs import CudaGraphRunner
-from fairl_steps.lib.generation.next_token import Request, pick
+from fairl_steps.lib.generation.next_token import Guide, Request, pick, restrict
 from fairl_steps.lib.generation.states import States
 from fairl_steps.lib.models.families import carries_state, text_backbone
 from fairl_steps.lib.models.head import all_logits
@@ -51,6 +51,7 @@ class Sampler:
         self.paused: dict[tuple[int, int], Future[list[int]]] = {}
         self.turns = torch.zeros(slots, replies, dtype=torch.long)
         self.patience = PATIENCE
+        self.guides: dict[tuple[int, int], Guide] = {}
         self.draws = torch.ones(slots, replies, settings.max_new_tokens)
         # [slots, replies, vocabulary]: the tokens that a repetition penalty applies to.
         self.seen: Tensor | None = None
@@ -145,6 +146,8 @@ class Sampler:
             request = self.requests[index]
             self.holder[slot], self.live[slot], self.prompt_lengths[slot] = index, True, len(path)
             self.made[slot] = self.in_turn[slot] = self.turns[slot] = 0
+            if request.guide:
+                self.guides |= {(slot, reply): request.guide() for reply in range(self.live.shape[1])}
             if self.settings.temperature:
                 self.draws[slot] = request.draws(*self.draws.shape[1:])
             if self.seen is not None:
@@ -215,6 +218,8 @@ class Sampler:
         return pick(logits, self.settings, self.stops, made.to(device), seen, self.draws[slot, reply, made].to(device))
 
     def _emit(self, logits: Tensor, slot: Tensor, reply: Tensor) -> None:
+        if self.guides:
+            restrict(logits, list(map(self.guides.get, zip(slot.tolist(), reply.tolist(), strict=True))))
         tokens = self.choose(logits, slot, reply)
         if self.seen is not None:
             self.seen[slot, reply, tokens] = True
@@ -226,6 +231,8 @@ class Sampler:
         for at, number, token, goes_on in zip(*(one.tolist() for one in (slot, reply, tokens, live)), strict=True):
             ids, episodes = self.results[self.holder[at]][number], self.requests[self.holder[at]].episodes
             ids.append(token)
+            if guide := self.guides.get((at, number)):
+                guide.accept(token)
             if (
                 episodes
                 and not goes_on

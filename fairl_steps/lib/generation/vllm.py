@@ -23,7 +23,7 @@ from fairl_steps.core.progress import say
 from fairl_steps.core.runtime.packages import NO_VLLM, vllm_command
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.resources import Vllm
-from fairl_steps.lib.generation.backends import Reply
+from fairl_steps.lib.generation.backends import Reply, ServedBackend
 from fairl_steps.lib.generation.next_token import Request
 
 # What torchrun tells its workers would make the server join the trainers' process group.
@@ -38,7 +38,6 @@ DEFAULT_ENVIRONMENT = {
 }
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 BASE = "base"
-REQUESTS_AT_ONCE = 256
 SECONDS_TO_START = 3600
 
 
@@ -59,11 +58,14 @@ class Engine:
     sleeps: bool = False
     # Whether its log-probabilities are those that it samples from, or those before temperature and filters.
     processed_log_probs: bool = False
+    # It needs one only for stop strings and schemas.
+    tokenizer: Path | None = None
     others: list[str] = field(default_factory=list)
 
     def options(self) -> list[str]:
         # fairl sends and reads token ids, and "vllm" keeps the model's own generation settings out.
-        words = [str(self.folder.absolute()), "--skip-tokenizer-init", "--generation-config=vllm"]
+        words = [str(self.folder.absolute()), "--generation-config=vllm"]
+        words += [f"--tokenizer={self.tokenizer.absolute()}" if self.tokenizer else "--skip-tokenizer-init"]
         words += [f"--served-model-name={BASE}", f"--dtype={self.dtype}", f"--max-model-len={self.max_length}"]
         words += [f"--tensor-parallel-size={self.tensor_parallel}", f"--gpu-memory-utilization={self.share:.3f}"]
         words += [f"--logprobs-mode={'processed' if self.processed_log_probs else 'raw'}_logprobs"]
@@ -117,11 +119,10 @@ class Server:
 
 
 @dataclass
-class Servers:
+class Servers(ServedBackend):
     """Replicas of one model, which share the requests."""
 
     replicas: list[Server]
-    settings: Sampling
     stops: list[int]
     # The name of the model to ask: the base, or the latest adapter.
     model: str = BASE
@@ -152,13 +153,17 @@ class Servers:
         """`weights` or `kv_cache`."""
         self._tell_all(f"/wake_up?tags={part}")
 
-    def _ask(self, request: Request, replies: int) -> list[Reply]:
+    def ask(self, request: Request, replies: int) -> list[Reply]:
         settings = self.settings
         body = settings.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
         body |= {"max_tokens": settings.max_new_tokens, "min_tokens": settings.min_new_tokens}
         # vLLM gives only one greedy reply.
         body |= {"model": self.model, "stop_token_ids": self.stops, "n": replies if settings.temperature else 1}
         body |= {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        if settings.stop_strings:
+            body["stop"] = settings.stop_strings
+        if settings.reply_schema:
+            body["structured_outputs"] = {"json": settings.reply_schema}
         seed = np.random.SeedSequence(request.seed_of(0) if request.episodes else request.seed).generate_state(1)[0]
         # All turns of a group go to one replica, which has their beginning in its cache.
         server = self.replicas[request.seed[-1] % len(self.replicas)]
@@ -166,22 +171,6 @@ class Servers:
         choices = sorted(answer["choices"], key=lambda choice: choice["index"])
         made = [Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
         return made * (replies // len(made))
-
-    def generate(self, requests: list[Request], replies: int) -> list[list[Reply]]:
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            return list(pool.map(lambda request: self._ask(request, replies), requests))
-
-    def play(self, requests: list[Request]) -> None:
-        def play_one(request: Request) -> None:
-            while True:
-                (reply,) = self._ask(request, 1)
-                results = request.episodes[0].after_turn(reply.ids, reply.log_probs)
-                if not (results and results.result()):
-                    return
-                request = request.followed_by(reply.ids + results.result())
-
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            list(pool.map(play_one, [one for request in requests for one in request.apart()]))
 
 
 @contextmanager
@@ -197,4 +186,4 @@ def serving(vllm: Vllm, engine: Engine, gpus: list[str], settings: Sampling, sto
         deadline = time.monotonic() + SECONDS_TO_START
         for server in servers:
             server.wait_until_up(deadline)
-        yield Servers(servers, settings, stops)
+        yield Servers(settings, servers, stops)

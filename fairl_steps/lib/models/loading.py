@@ -45,7 +45,9 @@ def load_config(model: ModelRef) -> PreTrainedConfig:
 def load_chat(model: ModelRef) -> Chat:
     """A model's tokenizer. It follows from the config alone, so it can be had before the model is trained."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model.root.folder, trust_remote_code=model.root.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            model.root.tokenizer_folder or model.root.folder, trust_remote_code=model.root.trust_remote_code
+        )
     except (OSError, ValueError, KeyError) as error:
         raise _unloadable(model, error) from None
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):

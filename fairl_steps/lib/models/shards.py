@@ -2,15 +2,19 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import write_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+TIED = ("embed_tokens.weight", "wte.weight")
 SHARD_BYTES = 2 * 10**9
 
 
@@ -22,8 +26,7 @@ def _save_configs(model: PreTrainedModel, folder: Path) -> None:
         model.config.distributed_config = parallel
 
 
-def write_shards(model: PreTrainedModel, parts: Iterable[dict[str, Tensor]], folder: Path) -> None:
-    """Each part holds whole layers' weights, under the model's own names. `model` need have none itself."""
+def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     shards: list[list[str]] = []
     waiting: dict[str, Tensor] = {}
@@ -34,16 +37,13 @@ def write_shards(model: PreTrainedModel, parts: Iterable[dict[str, Tensor]], fol
         shards.append(list(waiting))
         waiting.clear()
 
-    _save_configs(model, folder)
-    for part in parts:
-        kept = {name: weight for name, weight in part.items() if name not in (model._keys_to_ignore_on_save or [])}
-        for name, weight in revert_weight_conversion(model, kept).items():
-            if waiting and sum(one.nbytes for one in waiting.values()) + weight.nbytes > SHARD_BYTES:
-                flush()
-            # The pieces of a fused weight share its memory, which safetensors refuses.
-            is_piece = weight.untyped_storage().nbytes() != weight.nbytes
-            waiting[name] = weight.detach().to("cpu", copy=is_piece).contiguous()
-            total += weight.nbytes
+    for name, weight in tensors:
+        if waiting and sum(one.nbytes for one in waiting.values()) + weight.nbytes > SHARD_BYTES:
+            flush()
+        # The pieces of a fused weight share its memory, which safetensors refuses.
+        is_piece = weight.untyped_storage().nbytes() != weight.nbytes
+        waiting[name] = weight.detach().to("cpu", copy=is_piece).contiguous()
+        total += weight.nbytes
     flush()
     files = (
         [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)] if shards[1:] else [SINGLE]
@@ -53,3 +53,33 @@ def write_shards(model: PreTrainedModel, parts: Iterable[dict[str, Tensor]], fol
     if shards[1:]:
         places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))})
+
+
+def write_shards(model: PreTrainedModel, parts: Iterable[dict[str, Tensor]], folder: Path) -> None:
+    """Each part holds whole layers' weights, under the model's own names. `model` need have none itself."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _save_configs(model, folder)
+    ignored = model._keys_to_ignore_on_save or []
+    kept = ({name: weight for name, weight in part.items() if name not in ignored} for part in parts)
+    write_tensors((pair for part in kept for pair in revert_weight_conversion(model, part).items()), folder)
+
+
+class StoredWeights:
+    """A folder's tensors by name, each read only when it is asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.files = folder, dict[str, Path]()
+        for file in sorted(folder.glob("model*.safetensors")):
+            with safe_open(file, "pt") as opened:
+                self.files |= dict.fromkeys(opened.keys(), file)
+        if not self.files:
+            raise UserError(f"{folder} has no safetensors weights. Save the model again with a recent Transformers.")
+        self.names = list(self.files)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A head that is tied is stored as the embeddings. Some checkpoints leave out the first part of each name."""
+        tied = [one for one in self.names if one.endswith(TIED)] if name.endswith("lm_head.weight") else []
+        if not (found := next((one for one in (name, name.partition(".")[2], *tied) if one in self.files), None)):
+            raise UserError(f"{self.folder} has no tensor called {name}.")
+        with safe_open(self.files[found], "pt") as file:
+            return cast(Tensor, file.get_tensor(found)).clone()

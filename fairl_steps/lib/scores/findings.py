@@ -57,6 +57,8 @@ def measure(result: Result, other: Result) -> Finding:
     if not (pairs := _paired(result, other)):
         return {}
     measured = compare(*map(list, zip(*pairs, strict=True)))
+    if result.clusters:
+        measured["interval"] = [max(-1.0, measured["interval"][0]), min(1.0, measured["interval"][1])]
     counted = compare(result.own_scores, other.own_scores) if result.own_scores and other.own_scores else measured
     up, down, higher = counted["up"], counted["down"], result.summary["higher_is_better"]
     sides = {"wins": up, "losses": down} if higher else {"wins": down, "losses": up}
@@ -96,6 +98,13 @@ class Findings:
             for task, gate in gates.items()
             for model in dict.fromkeys(map(self.proper, gate.models or []))
             for verdict in self._gate(task, gate, model)
+        ]
+
+        checks = (store / artifact / "check.json" for link, artifact in links.items() if link.startswith("release/"))
+        self.gates += [
+            {name: check[name] for name in ("task", "model", "passed", "message")}
+            for file in checks
+            for check in read_json(file)
         ]
 
     def proper(self, model: str) -> str:

@@ -1,0 +1,82 @@
+"""Takes results out of the store: the report so far, and a model as real files or on the Hub."""
+
+import shutil
+from pathlib import Path
+
+from fairl_steps.core.errors import Outage, UserError, suggest
+from fairl_steps.core.files import read_json_or
+from fairl_steps.core.plan.graph import Plan
+from fairl_steps.core.plan.pending import is_current
+from fairl_steps.core.store.artifacts import MANIFEST
+from fairl_steps.report.jobs import SO_FAR, ReportSpec
+
+
+def report_so_far(plan: Plan) -> Path:
+    from fairl_steps.report.step import run
+
+    whole = plan.job("report").spec
+    assert isinstance(whole, ReportSpec)
+    links = {link: made for link, made in whole.links.items() if is_current(plan.jobs[made].spec)}
+    # A curve ends at its stage's own score.
+    links = {link: made for link, made in links.items() if link.partition("_snapshot-")[0] in links}
+    stages = {link.removeprefix("stages/"): made for link, made in whole.links.items() if link.startswith("stages/")}
+    unfinished = {name: plan.jobs[made].spec.work for name, made in stages.items() if f"stages/{name}" not in links}
+    so_far = {"id": SO_FAR, "scratch": plan.folder, "links": links, "gates": {}, "unfinished": unfinished}
+    spec = whole.model_copy(update=so_far)
+    shutil.rmtree(spec.work, ignore_errors=True)
+    spec.output.mkdir(parents=True)
+    run(spec)
+    for file in list(spec.output.iterdir()):
+        file.rename(spec.work / file.name)
+    spec.output.rmdir()
+    return spec.work / "report.html"
+
+
+def shipped_folder(plan: Plan, name: str, unchecked: bool) -> Path:
+    """A release's or a merged model's folder in the store, checked against its hashes."""
+    links = {
+        link.partition("/")[2]: made for link, made in plan.links.items() if link.startswith(("models/", "release/"))
+    }
+    if name not in links:
+        fix = "Add it to `export`." if name in plan.config.stages else suggest(name, links)
+        raise UserError(f"no release or exported model is called '{name}'. {fix}")
+    if not is_current(spec := plan.jobs[links[name]].spec):
+        raise UserError(f"{name} has not been made with these settings yet. Run {spec.name} first.")
+    folder = plan.store.open(spec.id)[0]
+    for check in read_json_or(folder / "check.json", []):
+        if not (check["passed"] or unchecked):
+            raise UserError(f"{check['message']} To ship it all the same, add --unchecked.")
+    return folder
+
+
+def export(source: Path, folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UserError(f"{folder} already exists, and would be overwritten. Name a new or empty folder.")
+    shutil.rmtree(partial := folder.absolute().with_name(f".{folder.absolute().name}.partial"), ignore_errors=True)
+    shutil.copytree(source, partial, copy_function=shutil.copyfile)
+    partial.rename(folder)
+
+
+def push(source: Path, repository: str, public: bool) -> str:
+    """The manifest stays here, since it names this machine's files. Returns the repository's address."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+    api = HfApi()
+    try:
+        made = api.create_repo(repository, private=not public, exist_ok=True)
+        if not public and api.model_info(made.repo_id).private is False:
+            raise UserError(f"{made.repo_id} exists already, and is public. To upload there, add --public.")
+        api.upload_folder(
+            repo_id=made.repo_id, folder_path=source, ignore_patterns=[MANIFEST], commit_message="Upload with fairl"
+        )
+    except HFValidationError as error:
+        raise UserError(str(error)) from None
+    except HfHubHTTPError as error:
+        fix = "Run `hf auth login` with a token that may write there."
+        raise UserError(f"the Hub answered HTTP {error.response.status_code} for {repository}. {fix}") from None
+    except UserError:
+        raise
+    except Exception as error:  # The Hub's client raises its HTTP library's errors as well as its own.
+        raise Outage(f"the upload to {repository} failed ({type(error).__name__}). Try again.") from None
+    return str(made)

@@ -1,0 +1,54 @@
+"""Loads a model to try it by hand: a finished one, or the latest checkpoint of a stage that is running."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fairl_steps.core.errors import UserError, suggest
+from fairl_steps.core.plan.graph import Plan
+from fairl_steps.core.progress import say
+from fairl_steps.core.runtime.supervisor import run_here
+from fairl_steps.core.specs import ModelRef
+from fairl_steps.train.jobs import TrainSpec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+@dataclass
+class Tried:
+    source: ModelRef
+    store: Path
+    # For a stage that has not finished: its spec, and its latest checkpoint.
+    running: tuple[TrainSpec, Path] | None = None
+
+    def load(self) -> "PreTrainedModel":
+        from fairl_steps.lib.models import hardware
+        from fairl_steps.lib.models.adapters import load_trained
+        from fairl_steps.train.latest import load_checkpoint
+
+        dtype = hardware.weight_dtype(self.source.root.dtype, hardware.precision())
+        if self.running:
+            return load_checkpoint(*self.running, dtype).to(hardware.device())
+        return load_trained(self.source, self.store, dtype, device_map={"": hardware.device()}).eval()
+
+
+def model_to_try(plan: Plan, name: str) -> Tried:
+    local = {name: model for name, model in plan.models.items() if isinstance(model, ModelRef)}
+    if name not in local:
+        raise UserError(f"no single model is called '{name}'. {suggest(name, local)}")
+    model = local[name]
+    if any(stage.makes != "language" for stage in plan.config.stages_of(name)):
+        raise UserError(f"{name} is a reward model, and cannot answer prompts.")
+    for spec in (job.spec for job in plan.jobs.values()):
+        is_download = spec.step == "fetch" and dict(spec)["model"].folder == model.root.folder
+        if is_download or (spec.step in ("fetch", "adopt") and spec.name.endswith(f"_{name}")):
+            run_here(spec)
+    if not model.stage or (plan.store.manifest(model.stage) or {"step": "choose"})["step"] != "choose":
+        return Tried(model, plan.store.root)
+    spec = plan.jobs[model.stage].spec
+    saved = {int(folder.name.rpartition("-")[2]): folder for folder in spec.work.glob("checkpoint-*")}
+    if not (saved and isinstance(spec, TrainSpec)):
+        raise UserError(f"{name} has not been trained with these settings yet. `fairl status` says why.")
+    say(f"{name} has not finished, so this is its checkpoint of step {max(saved)}")
+    return Tried(model, plan.store.root, (spec, saved[max(saved)]))

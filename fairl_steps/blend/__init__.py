@@ -1,0 +1,1 @@
+"""The step that averages models which share a base."""

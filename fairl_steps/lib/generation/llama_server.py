@@ -1,0 +1,131 @@
+"""llama.cpp's server, which a job starts to run a GGUF release as it will be served."""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+
+from fairl_steps.core.errors import Failure, Outage
+from fairl_steps.core.store.locks import die_with_parent
+from fairl_steps.lib.data.chat import Chat, Sequence
+from fairl_steps.lib.generation.backends import Reply, ServedBackend
+from fairl_steps.lib.generation.next_token import Request
+
+GGUF = "model.gguf"
+SLOTS = 4
+SECONDS_TO_START = 1800
+# A bias that makes a token certain. The server still reports its probability without it.
+CERTAIN = 1000
+
+
+@dataclass
+class LlamaServer:
+    client: httpx.Client
+    chat: Chat
+    # The prompts that it has tokenised, and those for which it gave other ids than the model's own tokenizer.
+    counts: dict[str, int] = field(default_factory=lambda: {"prompts": 0, "with_other_ids": 0})
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        try:
+            response = self.client.post(path, json=body)
+        except httpx.TransportError as error:
+            raise Outage(f"llama-server has stopped ({type(error).__name__}). The job's log says why.") from None
+        if not response.is_success:
+            raise Failure(f"llama-server answered {path} with HTTP {response.status_code}: {response.text[:300]}")
+        return response.json()
+
+    def tokenize(self, text: str, add_bos: bool = False) -> list[int]:
+        return list(self.post("/tokenize", {"content": text, "add_special": add_bos, "parse_special": True})["tokens"])
+
+    def as_it_reads(self, prompt: list[int]) -> list[int]:
+        ids = self.tokenize(self.chat.decode(prompt))
+        self.counts["prompts"] += 1
+        self.counts["with_other_ids"] += ids != prompt
+        return ids
+
+    def force(self, prompt: list[int], token: int) -> Any:
+        """Its answer when it is made to write this token."""
+        body = {"prompt": prompt, "n_predict": 1, "temperature": 0, "n_probs": 1, "logit_bias": [[token, CERTAIN]]}
+        return self.post("/completion", body)
+
+    def _log_likelihood(self, sequence: Sequence) -> float:
+        """The server scores only what it writes. So it writes each token in turn, from its cache."""
+        places = [place for place in range(1, len(sequence.ids)) if sequence.trained[place]]
+        answers = (self.force(sequence.ids[:place], sequence.ids[place]) for place in places)
+        return float(sum(answer["completion_probabilities"][0]["logprob"] for answer in answers))
+
+    def log_likelihoods(self, groups: list[list[Sequence]]) -> list[list[float]]:
+        with ThreadPoolExecutor(SLOTS) as pool:
+            return list(pool.map(lambda group: list(map(self._log_likelihood, group)), groups))
+
+
+@dataclass
+class LlamaBackend(ServedBackend):
+    server: LlamaServer
+    at_once = SLOTS
+
+    def ask(self, request: Request, replies: int) -> list[Reply]:
+        settings, stops = self.settings, self.server.chat.stops
+        body = settings.model_dump(include={"temperature", "top_p", "top_k", "min_p"})
+        body |= {
+            "repeat_penalty": settings.repetition_penalty,
+            "repeat_last_n": -1,
+            "n_predict": settings.max_new_tokens,
+        }
+        body |= {"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"], "return_tokens": True}
+        body |= {"prompt": request.prompt if request.turn else self.server.as_it_reads(request.prompt)}
+        body |= {"stop": settings.stop_strings} | ({"json_schema": schema} if (schema := settings.reply_schema) else {})
+        made = []
+        for number in range(replies):
+            seed = int(np.random.SeedSequence(request.seed_of(number)).generate_state(1)[0]) >> 1
+            answer = self.server.post("/completion", body | {"seed": seed})
+            # It may end at a token that the model's own tokenizer does not take for an end.
+            is_unmarked = answer["stop_type"] == "eos" and answer["tokens"][-1] not in stops
+            made.append(Reply([*answer["tokens"][:-1], stops[0]] if is_unmarked else answer["tokens"]))
+        return made
+
+
+@contextmanager
+def llama_server(program: str, file: Path, chat: Chat, longest: int) -> Iterator[LlamaServer]:
+    """It listens on a socket in a private folder. `longest` is the most tokens of a prompt with its reply."""
+    with tempfile.TemporaryDirectory(prefix="fairl-llama-") as folder:
+        socket, threads = f"{folder}/server.sock", os.environ.get("OMP_NUM_THREADS", "-1")
+        words = [
+            program,
+            "--model",
+            str(file),
+            "--host",
+            socket,
+            "--jinja",
+            "--threads",
+            threads,
+            "--log-verbosity",
+            "1",
+        ]
+        words += ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * (longest + 8))]
+        client = httpx.Client(transport=httpx.HTTPTransport(uds=socket), base_url="http://llama", timeout=None)
+        with subprocess.Popen(words, preexec_fn=die_with_parent) as process, client:
+            try:
+                _wait_until_up(client, process)
+                yield LlamaServer(client, chat)
+            finally:
+                process.kill()
+
+
+def _wait_until_up(client: httpx.Client, process: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + SECONDS_TO_START
+    while (status := process.poll()) is None and time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            if client.get("/health", timeout=5).is_success:
+                return
+        time.sleep(0.1)
+    raise Failure(f"llama-server did not start (status {status}). The job's log says why.")

@@ -1,0 +1,1 @@
+"""The step that makes a model for shipping, and checks it against its source."""

@@ -1,0 +1,46 @@
+"""The model of a stage that is still running, from its latest checkpoint."""
+
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as sharded
+from peft import get_peft_model
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from fairl_steps.core.errors import UserError
+from fairl_steps.lib.models import adapters
+from fairl_steps.lib.models.loading import grow_vocabulary, load_chat
+from fairl_steps.lib.models.lora_targets import lora_config
+from fairl_steps.train.jobs import TrainSpec
+from fairl_steps.train.trainer_state import SHARDED, TRAINED
+
+
+def _saved_weights(folder: Path, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
+    if (folder / TRAINED).exists():
+        return dict(torch.load(folder / TRAINED, map_location="cpu", mmap=True))
+    if (folder / SHARDED).exists():
+        sharded.load({"weights": wanted}, checkpoint_id=folder / SHARDED, no_dist=True)
+        return wanted
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    return dict(get_fp32_state_dict_from_zero_checkpoint(str(folder), exclude_frozen_parameters=True))
+
+
+def load_checkpoint(spec: TrainSpec, folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    stage = spec.settings
+    model = adapters.load_trained(spec.start, spec.store, dtype, stage.quantize, as_published=False)
+    grow_vocabulary(model, len(load_chat(spec.trained).tokenizer))
+    whole = model
+    if stage.lora:
+        lora = lora_config(stage.lora, model, "CAUSAL_LM", bool(stage.new_tokens))
+        adapters.untie_if_trained(model, lora)
+        whole = get_peft_model(model, lora)
+    wanted = {name: weight.data for name, weight in whole.named_parameters() if weight.requires_grad}
+    try:
+        saved = _saved_weights(folder, wanted)
+    except FileNotFoundError:
+        raise UserError(f"{folder} has just been replaced by a later checkpoint. Try again.") from None
+    for name, weight in wanted.items():
+        weight.copy_(saved[name])
+    return model.eval()

@@ -1,0 +1,114 @@
+"""Blends, the choice of one by an evaluation under a gate, and other people's adapters as models."""
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from project import assert_same_weights, stage
+from test_families import plain, tensors
+from test_merge import log_probs
+from tiny import make_tokenizer, save_model
+
+from fairl_steps.core.errors import UserError
+
+TRAINED = {"a": stage("sft", learning_rate=0.01), "b": stage("dpo", lora={"r": 4}, learning_rate=0.01)}
+
+
+def test_a_linear_blend_is_the_weighted_mean_and_can_be_trained_on(project):
+    stages = TRAINED | {"m": {"method": "blend", "of": ["base", "a", "b"], "weights": [0.5, 0.2, 0.3]}}
+    stages["next"] = stage("dpo", lora={"r": 4}, **{"from": "m"})
+    project.run(stages=stages, evaluation={"e": {"task": "loss", "data": "rows"}}, report=True)
+    base, a, b, blend = map(tensors, [project.config["model"], *(project.path(f"models/{name}") for name in "abm")])
+    assert_same_weights(blend, {name: 0.5 * base[name] + 0.2 * a[name] + 0.3 * b[name] for name in base}, 1e-6)
+    assert project.read("stages/next/metrics.jsonl")[0]["loss"] == pytest.approx(0.6931, abs=1e-4)
+    assert plain(project.path("models/next")) and "blend from b" in project.path("report.html").read_text()
+
+
+def test_ties_by_hand(project):
+    project.run(stages=TRAINED | {"m": {"method": "blend", "of": ["a", "b"], "mode": "ties", "density": 0.5}})
+    name = "model.layers.0.mlp.up_proj.weight"
+    base, a, b, blend = (
+        tensors(f)[name] for f in [project.config["model"], *(project.path(f"models/{n}") for n in "abm")]
+    )
+    changes = torch.stack([(one - base) * ((one - base).abs() > (one - base).abs().median()) for one in (a, b)])
+    agrees = changes.sign() == changes.sum(0).sign()
+    expected = base + (changes * agrees).sum(0) / agrees.sum(0).clamp(min=1)
+    assert ((blend - expected).abs() > 1e-6).float().mean() < 0.002 and not torch.equal(blend, base)
+
+
+def test_the_best_blend_under_a_gate_is_chosen_by_evaluations(project):
+    """Training lowers the loss on its rows and raises it on others, both by more the more of it a blend keeps."""
+    project.write("others.jsonl", [{"prompt": f"{n}", "completion": "QZXJKV" * 5} for n in range(4)])
+    stages = {"a": stage("sft", learning_rate=0.01, max_steps=12)}
+    stages["m"] = {"method": "blend", "of": ["base", "a"], "sweep": {"weight": [0.25, 0.5, 0.75]}}
+    tasks = {name: {"task": "loss", "data": data} for name, data in {"gain": "rows", "kept": "others"}.items()}
+    project.run(data={"rows": "rows.jsonl", "others": "others.jsonl"}, stages=stages, evaluation=tasks)
+    lost = [
+        project.read(f"evaluation/kept/{m}/summary.json")["loss"] for m in ("base", "m_weight-0.5", "m_weight-0.75")
+    ]
+    assert lost == sorted(lost)
+    gate = {"evaluation": "kept", "max_drop": (lost[1] + lost[2]) / 2 - lost[0]}
+    project.run(best={"free": {"of": "m", "by": "gain"}, "held": {"of": "m", "by": "gain", "gate": gate}}, report=True)
+    assert project.read("report/findings.json")["best"] == {"free": "m_weight-0.75", "held": "m_weight-0.5"}
+    with pytest.raises(UserError, match="no stage passes the gate"):
+        project.run(best={"held": {"of": "m", "by": "gain", "gate": {"evaluation": "kept", "threshold": 0}}})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"of": ["base", "other"]}, "only models that share a base"),
+        ({"weights": [1, 1]}, "add up to 2"),
+        ({"learning_rate": 0.1}, "no effect in a blend"),
+        ({"of": ["base", "c"]}, "no model or stage is called 'c'"),
+    ],
+)
+def test_a_blend_that_makes_no_sense_is_refused(project, changes, message):
+    stages = TRAINED | {"m": {"method": "blend", "of": ["a", "b"]} | changes}
+    with pytest.raises(UserError, match=message):
+        project.set(models={"other": save_model("other", seed=1)}, stages=stages).plan()
+
+
+def save_adapter(base, folder="theirs", **options):
+    torch.manual_seed(0)
+    adapted = get_peft_model(plain(base), LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM", **options))
+    adapted.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("options", [{}, {"modules_to_save": ["norm"], "use_rslora": True}])
+def test_an_adapter_is_evaluated_trained_on_and_blended_like_any_model(project, model, options):
+    stages = {
+        "full": stage("sft", learning_rate=1e-9, **{"from": "theirs"}),
+        "lora": stage("dpo", lora=True, **{"from": "theirs"}),
+    }
+    stages["m"] = {"method": "blend", "of": ["base", "theirs"], "weight": 1}
+    task = {"task": "loss", "data": "rows", "models": ["base", "theirs", "m"]}
+    project.run(models={"theirs": save_adapter(model, **options)}, stages=stages, evaluation={"e": task}, report=True)
+    expected = log_probs(PeftModel.from_pretrained(plain(model), "theirs"))
+    for name in ("full", "m"):
+        torch.testing.assert_close(log_probs(plain(project.path(f"models/{name}"))), expected, atol=1e-4, rtol=0)
+    base, theirs, blend = (project.read(f"evaluation/e/{name}/summary.json")["loss"] for name in task["models"])
+    assert theirs == pytest.approx(blend, abs=1e-4) and abs(theirs - base) > 1e-3
+    assert project.cli("chat", "theirs", "--max-new-tokens=2", typed="hello\n")
+
+
+def test_an_adapter_brings_its_own_tokens(project, model):
+    tokenizer, base = make_tokenizer(), plain(model)
+    tokenizer.add_tokens(["<new>"])
+    base.resize_token_embeddings(len(tokenizer))
+    get_peft_model(base, LoraConfig(modules_to_save=["embed_tokens", "lm_head"])).save_pretrained("theirs")
+    tokenizer.save_pretrained("theirs")
+    project.run(model="theirs", stages={"s": stage("sft", lora=True)})
+    assert plain(project.path("models/s")).config.vocab_size == len(tokenizer)
+    assert "<new>" in project.path("models/s/tokenizer.json").read_text()
+
+
+def test_an_adapter_without_its_base_says_so(project, model):
+    save_adapter(save_model("gone", hidden_size=64))
+    (project.folder / "gone").rename("moved")
+    job = {"i": {"data": "rows", "max_new_tokens": 2}}
+    with pytest.raises(UserError, match=r"does not fit .* weights differ"):
+        project.run(model={"path": "theirs", "base": model}, inference=job)
+    assert "i_base" in project.run(model={"path": "theirs", "base": "moved"})
+    with pytest.raises(UserError, match="is a whole model"):
+        project.run(model={"path": model, "base": "moved"})

@@ -51,6 +51,8 @@ def configure(project, url):
     stages["kto"] = stage("kto", **common, micro_batch_size=2)
     stages["swept"] = stage("sft", **common | {"max_steps": 3}, sweep={"seed": [1, 2]})
     stages["taught"] = stage("dpo", **common | {"from": "top", "data": "pairs", "max_steps": 2, "eval_steps": None})
+    stages |= {name: stage(name, max_steps=3, save_steps=1) for name in ("orpo", "simpo")}
+    stages["student"] = stage("distill", teacher="sft", teacher_top_k=8, max_steps=3, save_steps=1)
     stages["longer"] = stage("sft", schedule="constant", warmup=0, sweep={"max_steps": [2, 4]}, save_steps=1)
     stages["mild"] = {"method": "blend", "of": ["theirs", "sft"]}
     stages["sft"] |= {"from": "base", "lora": {"r": 4, "dropout": 0.1}, "early_stopping": True}

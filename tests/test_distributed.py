@@ -8,6 +8,7 @@ import families
 import pytest
 from project import METHODS, ROOT, assert_same_weights, before_step, hooks, sample_rows, stage
 from safetensors.torch import load_file
+from tiny import save_model
 
 from fairl_steps.core.files import read_json, read_jsonl
 from fairl_steps.core.runtime.launch import free_port
@@ -38,15 +39,17 @@ EXTRAS = [
     ("dpo", {"gradient_checkpointing": True} | LORA),
     ("kto", {"micro_batch_size": 2, "micro_batch_tokens": None}),
 ]
+MIXED = {"teacher": "big", "on_policy": 0.5, "max_new_tokens": 5, "sft_weight": 0.3}
+DISTILLED = [("distill", MIXED | LORA), ("distill", {"teacher": "big", "teacher_top_k": 8})]
 QUANTIZED = [("dpo", {"quantize": "nf4"} | LORA)]
 LAYOUTS = {
-    "ddp": ({"strategy": "ddp"}, every_method(0) + extras(0, 1, 4) + QUANTIZED),
+    "ddp": ({"strategy": "ddp"}, every_method(0) + extras(0, 1, 4) + QUANTIZED + [("orpo", {"optimizer": "muon"})]),
     "zero1": ({"strategy": "zero1"}, every_method(1)),
-    "zero2": ({"strategy": "zero2"}, every_method(0) + extras(2) + QUANTIZED),
-    "zero3": ({"strategy": "zero3"}, every_method(1) + extras(3, 5, 6)),
+    "zero2": ({"strategy": "zero2"}, every_method(0) + extras(2) + QUANTIZED + DISTILLED[:1]),
+    "zero3": ({"strategy": "zero3"}, every_method(1) + extras(3, 5, 6) + DISTILLED),
     "zero2-offload": ({"strategy": "zero2", "offload": ["optimizer"]}, [("sft", {}), ("ppo", LORA)]),
     "zero3-offload": ({"strategy": "zero3", "offload": ["optimizer", "parameters"]}, [("dpo", {}), ("grpo", LORA)]),
-    "fsdp": ({"strategy": "fsdp"}, every_method(0) + extras(0, 3, 5, 6) + QUANTIZED),
+    "fsdp": ({"strategy": "fsdp"}, every_method(0) + extras(0, 3, 5, 6) + QUANTIZED + DISTILLED + [("simpo", {})]),
     "fsdp-offload": ({"strategy": "fsdp", "offload": ["optimizer", "parameters"]}, [("dpo", {}), ("ppo", LORA)]),
     "tensor": ({"tensor_parallel": 2}, [("sft", {}), ("dpo", {})]),
     "context": ({"context_parallel": 2, "strategy": "zero2"}, [(method, {}) for method in METHODS]),
@@ -56,6 +59,7 @@ LAYOUTS = {
 def compare_with_one_process(project, resources, cases, tolerance=1e-4):
     """Each case takes five steps on uneven rows, with validation, and on two ranks a resume after the third."""
     project.set(data={"rows": {"path": project.write("rows.jsonl", sample_rows(14)), "validation": 3}}, export=[])
+    project.set(models={"big": save_model("big", seed=1, hidden_size=48)})
     # With so large an epsilon, Adam's update follows the gradient's scale, and a wrong weight would show.
     common = {
         "learning_rate": 0.02,

@@ -65,5 +65,7 @@ class Adopt(Step):
             model=base,
             adapter=adapter,
         )
-        planner.plan.models[name] = base.model_copy(update={"stage": spec.id})
+        config = adapter_config(adapter.folder)
+        needs_merge = bool(config.get("use_dora")) or config.get("bias", "none") != "none"
+        planner.plan.models[name] = base.model_copy(update={"stage": spec.id, "needs_merge": needs_merge})
         planner.adapters.add(name)

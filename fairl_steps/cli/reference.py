@@ -15,6 +15,7 @@ from fairl_steps.core.settings.base import tag
 from fairl_steps.core.settings.config import Config
 from fairl_steps.core.settings.experiments import Best, Gate, Hurdle, Wandb
 from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.core.settings.pairwise import Pairwise
 from fairl_steps.core.settings.releases import LlamaCpp, Release
 from fairl_steps.core.settings.resources import DefaultResources, Resources, Site, Vllm
 from fairl_steps.core.settings.rewards import REWARDS, ExternalReward, Judging, Reward
@@ -46,7 +47,7 @@ FINGERPRINTED: tuple[type[BaseModel], ...] = (
     *OWN_REWARDS,
     *OWN_TASKS,
     # Other packages' methods, rewards and tasks extend these.
-    *(Stage, Rl, Reward, Evaluation, OnRows, Generative),
+    *(Stage, Rl, Pairwise, Reward, Evaluation, OnRows, Generative),
 )
 SHORTHANDS = dict.fromkeys(["Model", "Data", "Mix", "Responses", "Vllm", "Release"], ("string",)) | {
     "Lora": ("boolean",),
@@ -68,6 +69,7 @@ def sections() -> dict[type[BaseModel], str]:
         EarlyStopping: "### early_stopping",
         Mix: "### An entry of a stage's data",
         Rl: "### RL stages",
+        Pairwise: "### Stages without a reference",
         **{method: f"### method: {tag(method, 'method')}" for method in OWN_METHODS},
         Best: "## best",
         Hurdle: "### A gate under best",

@@ -86,7 +86,11 @@ class ModelRef(Record):
     # The merge that the first release would have had the job wait for, which its report's fingerprint holds.
     unread_merge: str | None = Field(None, exclude=True)
     added_tokens: list[str] = []
+    # Those of them that are special.
+    special_tokens: list[str] = []
     pad_token: str | None = None
+    # Whether an adapter since its last full weights is DoRA or has biases. Jobs then read its merge.
+    needs_merge: bool = False
     # Whether it, or a stage before it, was trained on quantised weights.
     quantized: bool = False
     # For a release: its format.

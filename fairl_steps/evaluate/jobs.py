@@ -57,7 +57,11 @@ def _models(planner: Planner, task: Evaluation, evaluation: str) -> list[ModelRe
     for name in dict.fromkeys(planner.config.models_of(task) + planner.config.checked_by(evaluation)):
         snapshots = add_snapshots(planner, name) if task.curve else []
         for snapshot in map(planner.weights, snapshots):
-            models.append(model_to_load(planner, snapshot.name) if task.uses_vllm or snapshot.quantized else snapshot)
+            models.append(
+                model_to_load(planner, snapshot.name)
+                if task.uses_vllm or snapshot.quantized or snapshot.needs_merge
+                else snapshot
+            )
         models.append(model_to_run(planner, name))
     return models
 

@@ -72,7 +72,7 @@ def model_to_load(planner: Planner, name: str, plain: bool = False) -> ModelRef:
     model = planner.weights(name)
     if name not in planner.adapters:
         return model
-    reads = plain or model.quantized
+    reads = plain or model.quantized or model.needs_merge
     return model.model_copy(update={"merged" if reads else "unread_merge": add_merge(planner, name)})
 
 

@@ -13,6 +13,7 @@ from fairl_steps.infer.jobs import TaskSpec
 from fairl_steps.prepare.jobs import PrepareSpec
 from fairl_steps.release.jobs import ReleaseSpec
 from fairl_steps.score.jobs import ScoreSpec
+from fairl_steps.teach.jobs import TeachSpec
 from fairl_steps.train.jobs import TrainSpec
 
 
@@ -69,7 +70,7 @@ class Preflight(Step):
         guarded = [
             job
             for artifact, job in plan.jobs.items()
-            if artifact in pending and isinstance(job.spec, TrainSpec | TaskSpec | ScoreSpec | ReleaseSpec)
+            if artifact in pending and isinstance(job.spec, TrainSpec | TaskSpec | ScoreSpec | ReleaseSpec | TeachSpec)
         ]
         # An earlier check of the same jobs says nothing of rows that are made again.
         remade = {artifact for artifact in pending if isinstance(plan.jobs[artifact].spec, PrepareSpec)}

@@ -12,8 +12,8 @@ from transformers import (
 from fairl_steps.core.errors import UserError, suggest
 from fairl_steps.lib.models.classes import has_score_head, without_weights
 from fairl_steps.lib.models.families import carries_state
-from fairl_steps.lib.models.loading import context_length, load_config
-from fairl_steps.lib.models.lora_targets import embedding_names, expert_weights, lora_config
+from fairl_steps.lib.models.loading import context_length, load_chat, load_config
+from fairl_steps.lib.models.lora_targets import embedding_names, expert_weights, stage_adapter
 from fairl_steps.lib.models.quantization import UNPACKED, check_trainable, published_format
 from fairl_steps.lib.prefix.obstacles import why_cannot_share_prefixes
 from fairl_steps.train.jobs import TrainSpec
@@ -71,17 +71,25 @@ def add_adapter(spec: TrainSpec, model: PreTrainedModel) -> None:
                 )
     if head := set(lora.target_modules) & set(embedding_names(model)[1:]):
         raise UserError(f"lora.target_modules: TRL cannot adapt {head.pop()}. List it in `modules_to_save` instead.")
-    task = "SEQ_CLS" if spec.settings.makes == "reward" else "CAUSAL_LM"
+    chat = load_chat(spec.trained)
+    if spec.settings.new_tokens:
+        model.resize_token_embeddings(
+            max(len(chat.tokenizer), model.config.get_text_config().vocab_size), mean_resizing=False
+        )
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            get_peft_model(model, lora_config(lora, model, task, bool(spec.settings.new_tokens)))
+            get_peft_model(model, stage_adapter(spec.settings, model, chat))
     except (ValueError, TypeError) as error:
         raise UserError(f"lora: {str(error).splitlines()[0]}") from None
+    if lora.bias != "none" and not any(w.requires_grad and n.endswith("bias") for n, w in model.named_parameters()):
+        raise UserError(
+            f"lora.bias has no effect, since those layers of {spec.start.root.path} have no bias. Remove it."
+        )
 
 
 def _check_context_parallel(spec: TrainSpec, config: PreTrainedConfig) -> None:
     stage = spec.settings
-    if "neftune_noise_alpha" in stage.trainer:
+    if stage.noise_alpha:
         raise UserError("`context_parallel` needs the shared-prefix forward, which NEFTune cannot use.")
     if reason := why_cannot_share_prefixes(config, stage.share_prefixes):
         raise UserError(f"`context_parallel` needs the shared-prefix forward, but {reason}.")

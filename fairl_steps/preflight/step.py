@@ -36,11 +36,13 @@ from fairl_steps.preflight import sizing, stages
 from fairl_steps.preflight.gpu_memory import check_gpu_memory, check_task_memory, gpu_to_run_on
 from fairl_steps.preflight.jobs import PreflightSpec
 from fairl_steps.preflight.rewards import check_answers, check_rewards, check_rl, try_tools
+from fairl_steps.preflight.teachers import check_teacher
 from fairl_steps.preflight.trainer_arguments import check_trainer_arguments
 from fairl_steps.release.jobs import ReleaseSpec
 from fairl_steps.score.jobs import ScoreSpec
 from fairl_steps.train.estimates import estimate
 from fairl_steps.train.jobs import TrainSpec
+from fairl_steps.train.methods.distill import Distill
 from fairl_steps.train.stage_data import load_stage_data
 
 ROWS_TO_COME = {"summary": "its rows are checked once the responses that make them exist", "warnings": []}
@@ -78,6 +80,7 @@ def check_stage(spec: TrainSpec, has_rows: bool, preflight: PreflightSpec) -> di
         chat = load_chat(spec.trained)
         method = pkgutil.resolve_name(stage.implementation)
         data = load_stage_data(spec, chat, method, preflight.progress_file) if has_rows else None
+        findings += check_teacher(spec, stage, chat, data) if isinstance(stage, Distill) else []
     steps = stage.total_steps(len(data.train)) if data else stage.max_steps or 1000
     with mistakes.noted():
         check_trainer_arguments(spec, steps)

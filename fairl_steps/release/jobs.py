@@ -68,6 +68,7 @@ class MakeRelease(Step):
         )
         made = ModelRef(name=name, root=root, stage=spec.id, released_as=settings.format)
         made.added_tokens, made.pad_token = source.added_tokens, source.pad_token
+        made.special_tokens = source.special_tokens
         planner.add_model(made, ModelNote(parent=settings.model), is_adapter=False)
 
     @classmethod

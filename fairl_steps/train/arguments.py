@@ -10,6 +10,8 @@ from fairl_steps.train.jobs import TrainSpec
 from fairl_steps.train.schedules import learning_rate_arguments
 
 SAME_NAME = {"weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"}
+# Transformers' names.
+OPTIMIZERS = {"adamw_8bit": "adamw_8bit", "paged_adamw": "paged_adamw_32bit", "paged_adamw_8bit": "paged_adamw_8bit"}
 
 
 def trl_arguments(method: type[Trainer], spec: TrainSpec, steps: int, precision: str) -> dict[str, Any]:
@@ -22,6 +24,7 @@ def trl_arguments(method: type[Trainer], spec: TrainSpec, steps: int, precision:
         "learning_rate": stage.peak_learning_rate,
         **learning_rate_arguments(stage, steps),
         **stage.model_dump(include=SAME_NAME),
+        **({"optim": OPTIMIZERS[stage.optimizer]} if stage.optimizer in OPTIMIZERS else {}),
         "bf16": precision == "bf16",
         "fp16": precision == "fp16",
         "use_cpu": not on_gpu,

@@ -20,6 +20,8 @@ OVERHEAD = 2
 UTILISATION = (0.15, 0.45)
 # The share of a GPU's memory bandwidth that decoding reaches, likewise.
 BANDWIDTH_SHARE = (0.25, 0.7)
+# Of the optimizer, for each trained weight. A paged one leaves the GPU when that is full.
+STATE_BYTES = {"adamw": 8, "adamw_8bit": 2, "paged_adamw": 0, "paged_adamw_8bit": 0, "muon": 5}
 # Replies that vLLM has under way on one GPU.
 VLLM_CONCURRENCY = 128
 
@@ -73,7 +75,7 @@ def estimate(
     linear = sum(part.in_features * part.out_features for part in parts if not part.weight.requires_grad)
     packed = {"nf4": 0.53, "fp4": 0.53, "int8": 1.05}.get(stage.quantize or published_format(model.config) or "", 2)
     frozen = linear * packed + (total - trained - linear) * 2
-    weights, state = frozen + trained * width, trained * (12 if resources.zero_stage else 8)
+    weights, state = frozen + trained * width, trained * (12 if resources.zero_stage else STATE_BYTES[stage.optimizer])
     copies = 2 if stage.critic_source not in (None, "none") else 1
     fixed = copies * (on_gpu(weights, 3, "parameters") + on_gpu(trained * width, 2) + on_gpu(state, 1, "optimizer"))
     if "frozen" not in resources.offload:

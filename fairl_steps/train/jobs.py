@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from fairl_steps.core.errors import UserError
 from fairl_steps.core.plan.fingerprint import VERSIONS, fingerprint, tracked
 from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings import trainer_keys
@@ -14,7 +15,9 @@ from fairl_steps.core.settings.training import AnyStage, Stage
 from fairl_steps.core.specs import DataRef, ModelNote, ModelRef, Spec
 from fairl_steps.core.step import STEPS, Step
 from fairl_steps.merge.jobs import helpers_to_load, model_to_load
+from fairl_steps.teach.jobs import add_teaching
 from fairl_steps.train.deepspeed_file import read_deepspeed
+from fairl_steps.train.methods.distill import Distill
 
 # In scratch: the states from which longer runs can go on.
 TRUNKS = "trunks"
@@ -30,10 +33,14 @@ class TrainSpec(Spec):
     wandb: Wandb | None = None
     # What it has in common with the runs that differ only in length, if their first steps are the same.
     trunk: str | None = None
+    # For distillation from stored log-probabilities: their jobs' ids, and the teacher, whose weights it never reads.
+    taught: list[str] = []
+    absent_teacher: ModelRef | None = None
 
     @property
     def trained(self) -> ModelRef:
         """The model that this stage makes."""
+        lora = self.settings.lora
         return self.start.model_copy(
             update={
                 "name": self.name,
@@ -41,6 +48,8 @@ class TrainSpec(Spec):
                 "merged": None,
                 "unread_merge": None,
                 "added_tokens": self.start.added_tokens + self.settings.new_tokens,
+                "special_tokens": self.start.special_tokens + self.settings.new_special_tokens,
+                "needs_merge": bool(lora and (self.start.needs_merge or not lora.is_low_rank_alone)),
                 "pad_token": self.settings.chosen_pad_token or self.start.pad_token,
                 "quantized": self.start.quantized or bool(self.settings.quantize),
             }
@@ -55,6 +64,8 @@ class TrainSpec(Spec):
     def optional_packages(self) -> dict[str, str]:
         needs = [
             (self.settings.quantize, "bitsandbytes", "`quantize`"),
+            ("_" in self.settings.optimizer, "bitsandbytes", f"`optimizer: {self.settings.optimizer}`"),
+            (dict(self.settings).get("teacher_quantize") and not self.taught, "bitsandbytes", "`teacher_quantize`"),
             (self.start.root.is_packed_by_bitsandbytes, "bitsandbytes", self.start.root.path),
             (self.resources.zero_stage, "deepspeed", f"`strategy: {self.resources.strategy}`"),
             (self.tensorboard, "tensorboard", "`tensorboard`"),
@@ -147,13 +158,22 @@ class Train(Step):
         # A quantised stage keeps its parents' adapters beside the base, and needs no merge.
         plain = stage.loads_plain_weights
         start = planner.weights(stage.start) if stage.quantize else model_to_load(planner, stage.start, plain)
+        is_dora_on_adapters = stage.lora and stage.lora.dora and stage.start in planner.adapters
+        if stage.quantize and (start.needs_merge or is_dora_on_adapters):
+            reason = (
+                "keeps the earlier adapters beside the weights, which works for plain LoRA alone. Remove `quantize`."
+            )
+            raise UserError(f"{planner.document.locate(*key, 'quantize')}: {reason}")
+        is_sharded = stage.resources.strategy in ("zero3", "fsdp")
+        sharded_teacher = stage.teacher if isinstance(stage, Distill) and is_sharded else None
         auxiliary, endpoints = helpers_to_load(
-            planner, stage.auxiliary_models(), stage.critic_source if plain else None
+            planner, stage.auxiliary_models(), (stage.critic_source if plain else None) or sharded_teacher
         )
         data = {dataset: planner.data[dataset] for dataset in stage.datasets()}
         seed = config.seed if stage.seed is None else stage.seed
         rewards, files = planner.rewards(stage.all_rewards(), *key)
         tools, tool_files = planner.tools(stage, *key)
+        taught = add_teaching(planner, name, stage) if isinstance(stage, Distill) else []
         critic, released = stage.critic_source, _as_first_released(stage)
         ingredients: dict[str, object] = {
             "settings": stage,
@@ -164,6 +184,7 @@ class Train(Step):
             "eval_steps": stage.eval_steps if stage.early_stopping else None,
             "rewards": rewards,
             "tools": tools,
+            "teacher": identity(planner.weights(stage.teacher)) if isinstance(stage, Distill) else None,
             "critic": identity(auxiliary[critic]) if critic in auxiliary else critic,
         }
         spec = planner.add(
@@ -186,7 +207,9 @@ class Train(Step):
             vllm=config.vllm if stage.uses_vllm else None,
             tensorboard=planner.plan.folder / "tensorboard" / name if config.tensorboard else None,
             wandb=config.wandb and config.wandb.model_copy(update={"name": config.wandb.name or config.name}),
-            parents=[dataset.id for dataset in data.values()],
+            taught=[one.id for one in taught],
+            absent_teacher=taught[0].model if taught else None,
+            parents=[*(dataset.id for dataset in data.values()), *(one.id for one in taught)],
             resources=stage.resources,
             wants_gpu=True,
         )

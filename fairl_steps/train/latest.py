@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from fairl_steps.core.errors import UserError
 from fairl_steps.lib.models import adapters
 from fairl_steps.lib.models.loading import grow_vocabulary, load_chat
-from fairl_steps.lib.models.lora_targets import lora_config
+from fairl_steps.lib.models.lora_targets import stage_adapter
 from fairl_steps.train.jobs import TrainSpec
 from fairl_steps.train.trainer_state import SHARDED, TRAINED
 
@@ -30,10 +30,9 @@ def _saved_weights(folder: Path, wanted: dict[str, Tensor]) -> dict[str, Tensor]
 def load_checkpoint(spec: TrainSpec, folder: Path, dtype: torch.dtype) -> PreTrainedModel:
     stage = spec.settings
     model = adapters.load_trained(spec.start, spec.store, dtype, stage.quantize, as_published=False)
-    grow_vocabulary(model, len(load_chat(spec.trained).tokenizer))
+    grow_vocabulary(model, len((chat := load_chat(spec.trained)).tokenizer))
     whole = model
-    if stage.lora:
-        lora = lora_config(stage.lora, model, "CAUSAL_LM", bool(stage.new_tokens))
+    if lora := stage_adapter(stage, model, chat):
         adapters.untie_if_trained(model, lora)
         whole = get_peft_model(model, lora)
     wanted = {name: weight.data for name, weight in whole.named_parameters() if weight.requires_grad}
@@ -43,4 +42,4 @@ def load_checkpoint(spec: TrainSpec, folder: Path, dtype: torch.dtype) -> PreTra
         raise UserError(f"{folder} has just been replaced by a later checkpoint. Try again.") from None
     for name, weight in wanted.items():
         weight.copy_(saved[name])
-    return model.eval()
+    return (adapters.unloaded(whole.merge_and_unload()) if lora and not stage.quantize else model).eval()

@@ -27,7 +27,7 @@ from fairl_steps.train.setup import S, Setup
 from fairl_steps.train.trainer_internals import Batch, TrainerHooks
 
 # TRL's metrics that are means over tokens, and those that mean nothing for a micro-batch of any size.
-PER_TOKEN = ("entropy", "mean_token_accuracy", "kl", "clip_", "value_", "policy_loss")
+PER_TOKEN = ("entropy", "mean_token_accuracy", "kl", "clip_", "value_", "policy_loss", "teacher_")
 UNUSED = ("num_tokens", "step_time", "min_reward", "max_reward", "clip_ratio/low_min", "clip_ratio/high_max")
 VALIDATION_BATCHES_AT_ONCE = 128
 T = TypeVar("T", bound=Example)

@@ -21,6 +21,7 @@ from fairl_steps.lib.prefix.forward import replace_forward
 from fairl_steps.train.advantages import gae, standardized
 from fairl_steps.train.critic import Critic
 from fairl_steps.train.methods import Ppo
+from fairl_steps.train.optimizers import split_groups
 from fairl_steps.train.rl import RlTrainer
 from fairl_steps.train.setup import Setup
 from fairl_steps.train.trainer_internals import Batch
@@ -73,12 +74,10 @@ class PpoTrainer(RlTrainer[Ppo]):
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         optimizer, stage = super().create_optimizer(model), self.stage
         if self.has_critic:
-            of_critic, groups = set(self.setup.model.critic.parameters()), []
-            for group in optimizer.param_groups:
-                own = {"lr": stage.critic_learning_rate or 10 * stage.peak_learning_rate}
-                groups.append(group | {"params": [weight for weight in group["params"] if weight not in of_critic]})
-                groups.append(group | own | {"params": [weight for weight in group["params"] if weight in of_critic]})
-            optimizer.param_groups[:] = [group for group in groups if group["params"]]
+            rate = stage.critic_learning_rate or 10 * stage.peak_learning_rate
+            # LoRA+ has given some groups a multiple of the stage's.
+            of_critic, usual = set(self.setup.model.critic.parameters()), stage.peak_learning_rate
+            split_groups(optimizer, of_critic, lambda group: {"lr": rate * (group["lr"] / usual)})
         return optimizer
 
     def _log_probs_and_values(self, batch: Batch) -> list[Tensor]:

@@ -1,51 +1,41 @@
 """What PPO, GRPO and GSPO share: a rollout, its rewards and log-probabilities, and the steps that learn from it."""
 
-import math
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import astuple
 from typing import Any, Self, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from trl import GRPOConfig, GRPOTrainer
 from trl.models.utils import prepare_deepspeed
 from typing_extensions import override
 
-from fairl_steps.core.errors import UserError
 from fairl_steps.core.progress import warn
 from fairl_steps.core.settings.rewards import reward_titles
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.lib.data.examples import Example, Prompt, Trajectory, prompt
 from fairl_steps.lib.data.messages import with_observation
-from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.offload import on_device
 from fairl_steps.lib.prefix.batches import batch_of
 from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
 from fairl_steps.lib.rewards.base import Completion
 from fairl_steps.train.advantages import Moments, is_flat, shaped
-from fairl_steps.train.loop import StageTrainer
 from fairl_steps.train.micro_batches import MicroBatch
 from fairl_steps.train.reward_drift import falling_rewards, gaming_warning
 from fairl_steps.train.rollouts import Rollouts, describe, rewards_of
+from fairl_steps.train.sampling_trainer import SamplingTrainer
 from fairl_steps.train.schedules import full_batch
 from fairl_steps.train.setup import Setup
 from fairl_steps.train.trainer_internals import Batch
-from fairl_steps.train.vllm_rollouts import is_corrected
 
 R = TypeVar("R", bound=Rl)
 # These keep the random numbers of rollouts apart from those of validation.
 TRAINING, VALIDATION = 0, 1
 # After so many rollouts in a row without signal, the user is warned: ever more rarely.
 WARN_AFTER = {2**power - 1 for power in range(2, 32)}
-# How many of each rollout's completions vLLM's log-probabilities are checked on.
-CHECKED = 8
-# By precision: the mean difference from the trainer's, for each token, that rounding cannot explain.
-LARGEST_GAP = {"fp32": 0.02, "bf16": 0.25, "fp16": 0.1}
 
 
-class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
+class RlTrainer(SamplingTrainer[R, Trajectory], GRPOTrainer):
     """A method gives `compute_advantages`, which adds to each trajectory whatever its loss will need."""
 
     config_class = GRPOConfig
@@ -58,7 +48,6 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
         self.beta = setup.stage.beta
         # And only now, or it would start a vLLM of its own.
         self.use_vllm = setup.stage.uses_vllm
-        self.vllm_checks = 0
         self.rollouts = rollouts
         # The rollout that is being learned from, its metrics, and which one it is.
         self.rollout: list[Trajectory] = []
@@ -185,7 +174,7 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
         self.rollout, self.rollout_number = rollout, number
         self.rollout_metrics["flat_groups"] = float(flat.mean())
         if stage.uses_vllm:
-            self.rollout_metrics["vllm/log_prob_gap"] = self._gap_to_vllm(rollout)
+            self.rollout_metrics["vllm/log_prob_gap"] = self.gap_to_vllm(rollout)
         self._warn_without_signal(bool(flat.all()))
         self._warn_of_gaming()
         shown = rollout[:: max(1, len(rollout) // max(1, stage.logged_completions))][: stage.logged_completions]
@@ -195,26 +184,6 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
             episode = {"trajectory": one.messages, "tool_use": one.tool_use} if one.tool_use else {}
             lines.append({"step": step + 1, "prompt": asked, "completion": one.text} | episode | one.scores)
         self.metrics_log.add("completions", lines)
-
-    def _gap_to_vllm(self, rollout: list[Trajectory]) -> float:
-        """The mean difference between its log-probabilities and the trainer's. The first two have to be small."""
-        temperature = self.stage.temperature if is_corrected(self.stage) else 1.0
-
-        def log_probs(batch: Batch) -> list[Tensor]:
-            return [self.model_wrapped(**batch, fused_lm_head=True, temperature=temperature)["log_probs"]]
-
-        measured = self.token_values(rollout[:: math.ceil(len(rollout) / CHECKED)], log_probs)
-        # Until `min_new_tokens`, vLLM's leave the end tokens out.
-        skipped = self.stage.min_new_tokens if is_corrected(self.stage) else 0
-        gaps = [np.abs(np.subtract(own, one.sampler_log_probs or []))[skipped:] for one, (own,) in measured]
-        gap = float(np.concatenate(gaps).mean()) if any(map(len, gaps)) else 0.0
-        if not gap <= LARGEST_GAP[self.setup.precision]:
-            message = f"vLLM's log-probabilities differ from the trainer's by {gap:.3g} a token"
-            if self.vllm_checks < 2:
-                raise UserError(f"{message}, so it runs another model. Try another vLLM, or `backend: builtin`.")
-            warn(f"{message}, which is more than rounding explains.")
-        self.vllm_checks += 1
-        return gap
 
     def _warn_of_gaming(self) -> None:
         titles = zip(reward_titles(self.stage.rewards), self.stage.rewards, strict=True)
@@ -243,24 +212,6 @@ class RlTrainer(StageTrainer[R, Trajectory], GRPOTrainer):
             )
             fix = "Read completions.jsonl; then raise `max_new_tokens`, or ease the reward or the prompts."
             warn(f"the rewards have given no signal in {count} rollout(s) in a row: {why}. {fix}")
-
-    @torch.no_grad()
-    def token_values(
-        self, rollout: list[Trajectory], measure: Callable[[Batch], list[Tensor]]
-    ) -> list[tuple[Trajectory, list[list[float]]]]:
-        """Each trajectory, with what each of `measure`'s tensors has at its sampled tokens. The ranks share the work.
-
-        The tensors are [rows, tokens - 1], as log-probabilities are.
-        """
-        self.model_wrapped.eval()
-        mine = {}
-        for indices in self.micro_batches_for_rank(rollout):
-            batch = batch_of([rollout[n].sequences[0] for n in indices or [0]], self.setup.pad, self.args.device)
-            with self.accelerator.autocast():
-                measured = [values.float().cpu() for values in measure(batch)]
-            for row, (index, scored) in enumerate(zip(indices, batch["labels"][:, 1:].cpu() != -100, strict=False)):
-                mine[index] = [values[row][scored].tolist() for values in measured]
-        return [(rollout[index], values) for theirs in hardware.gather(mine) for index, values in theirs.items()]
 
     def _reference_log_probs(self, batch: Batch) -> list[Tensor]:
         model = self.ref_model or self.model_wrapped

@@ -13,7 +13,7 @@ from trl.models.utils import unwrap_model_for_generation
 from fairl_steps.core.errors import Failure, UserError
 from fairl_steps.core.progress import say
 from fairl_steps.core.settings.rewards import wants_templated_text
-from fairl_steps.core.settings.rl import Rl
+from fairl_steps.core.settings.rl import OnPolicy
 from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.data.examples import Prompt, Trajectory
 from fairl_steps.lib.data.reply_parser import ReplyParser
@@ -41,10 +41,10 @@ class Rollouts:
     """Made before the TRL config, so that ZeRO-3 leaves the reward models whole: ranks score different texts."""
 
     def __init__(self, setup: Setup[Any]) -> None:
-        self.setup: Setup[Rl] = setup
+        self.setup: Setup[OnPolicy] = setup
         spec = setup.spec
         self.stops, self.parse = setup.chat.stops, ReplyParser(setup.chat)
-        self.rewards = load_rewards(spec, setup.stage.rewards, setup.budget, setup.stage.share_prefixes)
+        self.rewards = load_rewards(spec, setup.stage.all_rewards(), setup.budget, setup.stage.share_prefixes)
         room = setup.stage.max_length - setup.stage.max_new_tokens
         self.player = Player(Toolbox(setup.stage), setup.chat, room) if setup.stage.uses_tools else None
 
@@ -136,7 +136,7 @@ class Rollouts:
         return sampled
 
     def _score(self, sampled: Sampled) -> list[Trajectory]:
-        if wants_templated_text(self.setup.stage.rewards):
+        if wants_templated_text(self.setup.stage.all_rewards()):
             for trajectory, completion in sampled:
                 ids, trained = trajectory.sequences[0].ids, trajectory.sequences[0].trained
                 last_turn = len(ids) - trained[::-1].index(False)

@@ -19,7 +19,7 @@ from fairl_steps.core.specs import ModelRef
 from fairl_steps.lib.models import adapters, hardware
 from fairl_steps.lib.models.families import has_experts, is_wrapper, text_backbone
 from fairl_steps.lib.models.loading import grow_vocabulary, load_chat
-from fairl_steps.lib.models.lora_targets import lora_config
+from fairl_steps.lib.models.lora_targets import stage_adapter
 from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
 from fairl_steps.lib.prefix.shortcuts import shortcuts_of, use_shortcuts
 from fairl_steps.lib.probe.choice import take_shortcuts
@@ -87,12 +87,17 @@ class Setup(Generic[S]):
         return args
 
     def load(self, source: ModelRef, scorer: bool = False) -> PreTrainedModel:
+        return self.load_as(source, self.dtype, self.stage.quantize, scorer)
+
+    def load_as(
+        self, source: ModelRef, dtype: torch.dtype, quantize: str | None, scorer: bool = False
+    ) -> PreTrainedModel:
         stage, layout = self.stage, self.layout
         options: dict[str, Any] = {"scorer": scorer, "attention": stage.attention, "as_published": False}
         options |= sharding.loading_options(layout)
         if layout.strategy == "fsdp":
             options["on_layer"] = self.shard
-        model = adapters.load_trained(source, self.spec.store, self.dtype, stage.quantize, **options)
+        model = adapters.load_trained(source, self.spec.store, dtype, quantize, **options)
         model.config.get_text_config().pad_token_id = self.pad
         text_backbone(model).context_group = self.context_group
         if self.layout.strategy == "fsdp":
@@ -103,10 +108,9 @@ class Setup(Generic[S]):
         """Load the model and make the trainer, which adds the adapter."""
         stage, scorer = self.stage, self.stage.makes == "reward"
         self.model = model = self.load(self.spec.start, scorer)
-        new_tokens = bool(stage.new_tokens)
-        if new_tokens:
+        if stage.new_tokens:
             grow_vocabulary(model, len(self.chat.tokenizer))
-        lora = stage.lora and lora_config(stage.lora, model, "SEQ_CLS" if scorer else "CAUSAL_LM", new_tokens)
+        lora = stage_adapter(stage, model, self.chat)
         if lora:
             adapters.untie_if_trained(model, lora)
         if model.config.get_text_config() is not model.config and not is_wrapper(model.config):
@@ -116,6 +120,7 @@ class Setup(Generic[S]):
         placeholder = Dataset.from_dict({"prompt": [""], "input_ids": [[0]], "labels": [[0]]})
         own |= {"model": model, "args": args, "train_dataset": placeholder, "processing_class": self.chat.tokenizer}
         trainer = trainer_class(self, peft_config=lora, **own)
+        adapters.expose_head_bias(model)
         self.upcast_trainable_weights(model)
         if stage.gradient_checkpointing is None and args.activation_checkpointing and self._activations_fit():
             say("activations fit in the GPU's memory, so they are not recomputed")
@@ -128,16 +133,17 @@ class Setup(Generic[S]):
         say(f"training {trained:,} weights for {self.steps} steps in {self.precision} on {self._described()}")
         return trainer
 
-    def take_shortcuts(self, model: PreTrainedModel, generating: bool = False) -> None:
-        if self.stage.trainer.get("neftune_noise_alpha"):
+    def take_shortcuts(self, model: PreTrainedModel, generating: bool = False, frozen: bool = False) -> None:
+        if self.stage.noise_alpha:
             say("using the stock forward pass, without shared prefixes: NEFTune scales its noise by the row's length")
             return
-        if self.layout.strategy in ("ddp", "zero1", "zero2") and not getattr(model, "is_quantized", False):
+        stays = getattr(model, "is_quantized", False) or (frozen and self.offloads_frozen)
+        if self.layout.strategy in ("ddp", "zero1", "zero2") and not stays:
             model.to(hardware.device())
         taken = take_shortcuts(
             model,
             self.stage.share_prefixes,
-            learning=self.layout.tensor_parallel == 1 and self.layout.strategy != "fsdp",
+            learning=not frozen and self.layout.tensor_parallel == 1 and self.layout.strategy != "fsdp",
             generating=generating,
             autocast=None if self.precision == "fp32" else hardware.DTYPES[self.precision],
         )

@@ -19,7 +19,7 @@ class SftTrainer(StageTrainer[Sft, Example], SFTTrainer):
 
     @staticmethod
     def options(stage: Sft) -> dict[str, Any]:
-        return {"loss_type": stage.loss_type}
+        return {"loss_type": stage.loss_type, "neftune_noise_alpha": stage.neftune_alpha}
 
     @classmethod
     def create(cls, setup: Setup[Sft]) -> Self:

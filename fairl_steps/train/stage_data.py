@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from fairl_steps.core.errors import UserError
 from fairl_steps.core.files import read_json
-from fairl_steps.core.settings.rl import Rl
+from fairl_steps.core.settings.rl import OnPolicy, Rl
 from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.data.examples import E, Encoder, Encoding, Example, demonstration
 from fairl_steps.lib.data.values import RowCounts
@@ -19,6 +19,7 @@ from fairl_steps.lib.rewards.kinds import ToolCalls
 from fairl_steps.lib.tools.toolbox import Toolbox
 from fairl_steps.lib.user_code import check_unchanged
 from fairl_steps.train.jobs import TrainSpec
+from fairl_steps.train.methods.distill import Distill
 from fairl_steps.train.token_cache import Tokenizing, tokenized
 
 
@@ -77,11 +78,14 @@ class StageData(Generic[E]):
 
 def encoding_of(spec: TrainSpec) -> Encoding:
     stage = spec.settings
-    room = stage.max_length - stage.reply_tokens
-    if isinstance(stage, Rl) and stage.uses_tools:
+    offered = {}
+    if isinstance(stage, OnPolicy) and stage.uses_tools:
         check_unchanged(spec)
-        return Encoding(room, offered=Toolbox(stage).offered)
-    return Encoding(room, stage.overlong_rows, each_call=any(isinstance(r, ToolCalls) for r in stage.all_rewards()))
+        offered = Toolbox(stage).offered
+    if isinstance(stage, Distill):
+        return Encoding(stage.max_length, stage.overlong, offered, False, stage.reply_tokens, stage.reads_replies)
+    each_call = not offered and any(isinstance(reward, ToolCalls) for reward in stage.all_rewards())
+    return Encoding(stage.max_length - stage.reply_tokens, stage.overlong_rows, offered, each_call)
 
 
 def load_stage_data(spec: TrainSpec, chat: Chat, method: Encodes[E], progress_file: Path | None = None) -> StageData[E]:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as sharded
 from peft import PeftModel
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.optim import Optimizer
+from typing_extensions import override
 
 from fairl_steps.core.files import read_json, write_json
 from fairl_steps.lib.data.examples import E
@@ -21,6 +22,7 @@ from fairl_steps.lib.models.saving import prepare_to_save, save_tokenizer
 from fairl_steps.lib.models.shards import write_shards
 from fairl_steps.lib.models.whole_weights import whole, whole_weights
 from fairl_steps.train.micro_batches import MicroBatchTrainer
+from fairl_steps.train.optimizers import MuonWithAdamW, split_groups
 from fairl_steps.train.setup import S
 
 TRAINED, METHOD, SHARDED = "trained.pt", "method.pt", "sharded"
@@ -34,6 +36,8 @@ def _without_towers(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 
 class CheckpointingTrainer(MicroBatchTrainer[S, E]):
+    optimizer: Any
+
     @property
     def is_sharded_by_torch(self) -> bool:
         return self.setup.layout.strategy == "fsdp" or self.setup.layout.tensor_parallel > 1
@@ -43,6 +47,18 @@ class CheckpointingTrainer(MicroBatchTrainer[S, E]):
         if self.is_deepspeed_enabled:
             return f"{self.setup.layout.strategy} on {hardware.world_size()} processes"
         return "fsdp or tensor parallelism" if self.is_sharded_by_torch else "ddp or a single process"
+
+    @override
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        if self.optimizer is not None:
+            return self.optimizer
+        self.optimizer, lora = super().create_optimizer(model), self.stage.lora
+        if self.stage.optimizer == "muon":
+            self.optimizer = MuonWithAdamW(self.optimizer, self.setup.model)
+        if lora and lora.b_lr_ratio != 1:
+            ups = {weight for name, weight in self.model.named_parameters() if ".lora_B." in name}
+            split_groups(self.optimizer, ups, lambda group: {"lr": group["lr"] * lora.b_lr_ratio})
+        return self.optimizer
 
     def method_state(self) -> Any:
         """What a method needs to resume, besides weights and optimizer: plain lists, mappings and numbers."""

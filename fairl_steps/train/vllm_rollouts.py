@@ -15,7 +15,7 @@ from peft.utils import ModulesToSaveWrapper
 from fairl_steps.core.errors import Failure, UserError
 from fairl_steps.core.files import read_json, write_json
 from fairl_steps.core.runtime.gpus import visible_gpus
-from fairl_steps.core.settings.rl import Rl
+from fairl_steps.core.settings.rl import OnPolicy
 from fairl_steps.lib.generation import vllm_adapters
 from fairl_steps.lib.generation.backends import Reply
 from fairl_steps.lib.generation.next_token import Request
@@ -33,7 +33,7 @@ from fairl_steps.train.setup import Setup
 Work = Callable[[Servers], list[list[Reply]]]
 
 
-def is_corrected(stage: Rl) -> bool:
+def is_corrected(stage: OnPolicy) -> bool:
     """Whether the loss makes up for the small difference between vLLM's probabilities and the trainer's."""
     filtered = stage.top_p < 1 or stage.top_k or stage.min_p or stage.repetition_penalty != 1
     return isinstance(stage, Grpo) and not filtered
@@ -45,7 +45,7 @@ class VllmRollouts:
     Every rank has to make each call.
     """
 
-    def __init__(self, setup: Setup[Rl]) -> None:
+    def __init__(self, setup: Setup[OnPolicy]) -> None:
         self.setup, self.layout = setup, setup.layout
         self.leaders = [0] if self.layout.rollout_gpus else list(range(0, hardware.world_size(), self.layout.processes))
         self.dtype = hardware.DTYPES[setup.precision]
@@ -61,8 +61,10 @@ class VllmRollouts:
 
     def _updates(self) -> vllm_adapters.LowRank:
         """The policy's adapters, or nothing if it has trained anything else."""
-        model = self.setup.model
-        if not self.setup.stage.lora or any(isinstance(module, ModulesToSaveWrapper) for module in model.modules()):
+        model, lora = self.setup.model, self.setup.stage.lora
+        if not (lora and lora.is_low_rank_alone) or any(
+            isinstance(one, ModulesToSaveWrapper) for one in model.modules()
+        ):
             return {}
         modules = ((name, module) for name, module in model.named_modules() if ".base_layer" not in name)
         return {name: pairs for name, module in modules if (pairs := low_rank_updates(module))}

@@ -4,6 +4,7 @@
 prepare: {cpus: 1}
 adopt: {cpus: 1}
 preflight: {cpus: 8}
+teach: {gpus: 1, cpus: 8}
 train: {gpus: 1, cpus: 8}
 merge: {cpus: 8}
 blend: {cpus: 8}

@@ -4,6 +4,7 @@
 prepare: {cpus: 1, memory: 4GB, time: 1h}
 adopt: {cpus: 1, memory: 48GB, time: 1h}
 preflight: {cpus: 8, memory: 16GB, time: 1h}
+teach: {gpus: 1, cpus: 8, memory_per_gpu: 48GB, time: 4h}
 train: {gpus: 1, cpus: 8, memory_per_gpu: 48GB, time: 4h}
 merge: {cpus: 8, memory: 48GB, time: 1h}
 blend: {cpus: 8, memory: 48GB, time: 1h}

@@ -28,7 +28,7 @@ REASONS = {
     "*.use_flash_attention": "on a GPU fairl uses the flash attention that comes with torch",
     "*.ignore_mismatched_sizes": "weights that do not fit the model would be random, so they are refused",
     "*.bnb_4bit_*": "QLoRA is always NF4 with double quantisation, computed in the stage's precision",
-    "*.lora_bias": "biases are not trained",
+    "*.lora_bias": "biases are not trained from a recipe. In a config, set `lora.bias`",
     "*.remove_unused_columns *.dataset_columns": "every column is kept, and reaches templates and rewards",
     "*.dataset_num_proc *.dataloader_num_workers *.dataloader_pin_memory": "rows are tokenised once, before training",
     "*.dataloader_drop_last": "no row is dropped, so an epoch's last batch may be short",

@@ -19,6 +19,7 @@ from pydantic import (
 from pydantic_core import CoreSchema, ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from fairl_steps.core.errors import suggest
+from fairl_steps.core.settings.other_tools import KEYS, answer_for
 
 
 class Untracked:
@@ -78,6 +79,8 @@ class Settings(BaseModel):
 
     # Other tools' names for our keys, where spelling alone would suggest the wrong one.
     synonyms: ClassVar[dict[str, str]] = {}
+    # Whether users bring keys here from other tools' configs.
+    knows_other_tools: ClassVar[bool] = False
 
     @model_validator(mode="wrap")
     @classmethod
@@ -88,7 +91,8 @@ class Settings(BaseModel):
         for name, value in data.items():
             if name not in fields:
                 meant = cls.synonyms.get(name)
-                hint = f"Did you mean '{meant}'?" if meant in fields else suggest(str(name), fields)
+                theirs = answer_for(str(name), KEYS) if cls.knows_other_tools else None
+                hint = f"Did you mean '{meant}'?" if meant in fields else theirs or suggest(str(name), fields)
                 problems.append(problem(f"unknown key. {hint}", name))
             elif isinstance(value, bool) and fields[name].annotation in (int, float, int | None, float | None):
                 problems.append(problem(f"found {str(value).lower()}, but this key takes a number.", name))

@@ -29,6 +29,7 @@ class Config(Settings):
     """The top level. Paths are relative to the working directory."""
 
     synonyms: ClassVar = {"datasets": "data", "eval": "evaluation", "output_dir": "results"}
+    knows_other_tools = True
 
     name: str = key("experiment", "The experiment's folder under `results`. Default: the config file's stem.")
     results: str = key("results", "Where everything is written.")
@@ -128,9 +129,9 @@ class Config(Settings):
             scorers = reward_models(made.rewards) + judge_models(made.rewards) if made else []
             graph["data", name] = [("inference", made.of), *models(scorers)] if made else []
         for name, stage in self.stages.items():
-            graph["stages", name] = models([*stage.starts, *stage.auxiliary_models()]) + [
-                ("data", n) for n in stage.datasets()
-            ]
+            graph["stages", name] = models(
+                [*stage.starts, *stage.auxiliary_models(), *stage.auxiliary_language_models()]
+            ) + [("data", n) for n in stage.datasets()]
         for name, shorter in self.shorter_twins.items():
             graph["stages", name].append(("stages", shorter))
         for name, best in self.best.items():

@@ -20,7 +20,16 @@ if TYPE_CHECKING:
 
 # These change what a loss means.
 LOSS_KEYS = ["beta", "loss_type", "loss_weights", "label_smoothing", "desirable_weight", "undesirable_weight"]
-LOSS_KEYS += ["max_length", "overlong", "add_tokens"]
+LOSS_KEYS += [
+    "max_length",
+    "overlong",
+    "add_tokens",
+    "add_special_tokens",
+    "gamma",
+    "teacher",
+    "divergence",
+    "teacher_top_k",
+]
 
 
 def _known(name: str, names: Iterable[str], noun: str, *where: str) -> None:
@@ -49,9 +58,10 @@ def _stage(config: "Config", stage: Stage, *where: str) -> None:
     for start in stage.starts:
         place = "from" if stage.step == "train" else "of"
         _model(config, start, None if stage.makes == "reward" else "language", *where, place)
-    for helper in stage.auxiliary_models():
+    for helper in dict.fromkeys(stage.auxiliary_models() + stage.auxiliary_language_models()):
         if helper in stage.auxiliary_language_models():
-            _model(config, helper, "language", *where, endpoint=helper in judge_models(stage.all_rewards()))
+            is_judge = helper in judge_models(stage.all_rewards())
+            _model(config, helper, "language", *where, "rewards" if is_judge else "teacher", endpoint=is_judge)
         else:
             _model(config, helper, "reward", *where, "critic" if helper == stage.critic_source else "rewards")
     for dataset in stage.datasets():
@@ -88,6 +98,7 @@ def _best(config: "Config", best: Best, *where: str) -> None:
     keys = ["rewards"] if best.by == "eval_reward" else []
     if best.by in ("eval_loss", "eval_rewards/margins", "eval_rewards/chosen"):
         keys += [*LOSS_KEYS, "start"] if stages[0].uses_reference else LOSS_KEYS
+    keys += ["temperature", "on_policy"] if best.by == "eval_loss" else []
     differing = {key for key in keys for one in stages if dict(one).get(key) != dict(stages[0]).get(key)}
     roots = [
         {start for stage in config.ancestry([name]) for start in stage.starts} & config.pretrained.keys()
@@ -97,6 +108,7 @@ def _best(config: "Config", best: Best, *where: str) -> None:
         differing = differing - {"start"} | {"from"}  # Another reference, or other tokens.
     differing |= {"data" for stage in stages if _held_out(config, stage) != _held_out(config, stages[0])}
     differing |= {"method" for stage in stages if stage.metrics != stages[0].metrics}
+    differing |= {"method" for stage in stages if best.by == "eval_loss" and stage.method != stages[0].method}
     if differing:
         fix = "Choose by another metric, or compare them in an evaluation."
         raise problem(f"the stages differ in `{min(differing)}`, so their {best.by} is not comparable. {fix}", *where)

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from fairl_steps.core.errors import SeveralMistakes, UserError, brief, suggest
 from fairl_steps.core.settings.base import Settings
 from fairl_steps.core.settings.edits import merged
+from fairl_steps.core.settings.other_tools import METHODS, answer_for
 
 S = TypeVar("S", bound=Settings)
 Key = tuple[str | int, ...]
@@ -60,7 +61,10 @@ class Document:
             message = f"the key `{context['discriminator'].strip(chr(39))}` is required."
         elif kind == "union_tag_invalid":
             key += (context["discriminator"].strip("'"),)
-            message = f"found '{context['tag']}'. {suggest(context['tag'], _quoted(context['expected_tags']))}"
+            theirs = answer_for(context["tag"], METHODS) if key[-1] == "method" else None
+            message = (
+                f"found '{context['tag']}'. {theirs or suggest(context['tag'], _quoted(context['expected_tags']))}"
+            )
         elif kind == "literal_error":
             message = f"found {found}. {suggest(str(error['input']), _quoted(context['expected']))}"
         elif kind == "string_type" and error["input"] is not None:

@@ -12,7 +12,28 @@ from fairl_steps.core.settings.tool_use import ToolUse
 from fairl_steps.core.settings.training import Stage
 
 
-class Rl(Stage, Sampling, ToolUse):
+class OnPolicy(Stage, Sampling, ToolUse):
+    """A stage whose model samples replies as it trains."""
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.backend == "vllm"
+
+    @property
+    def reply_tokens(self) -> int:
+        return self.max_new_tokens
+
+    def longest_row(self, stored_tokens: int) -> int:
+        return self.max_length if self.uses_tools else stored_tokens + self.reply_tokens
+
+    @model_validator(mode="after")
+    def _has_room(self) -> Self:
+        if self.reply_tokens >= self.max_length:
+            raise problem(f"leaves no room for a prompt within max_length ({self.max_length}).", "max_new_tokens")
+        return self
+
+
+class Rl(OnPolicy):
     """Keys of PPO, GRPO and GSPO, besides [generation](#generation) and [tools](#tools)."""
 
     metrics = ("reward", "completions/mean_length", "completions/truncated")
@@ -44,17 +65,6 @@ class Rl(Stage, Sampling, ToolUse):
     def uses_reference(self) -> bool:
         return bool(self.beta)
 
-    @property
-    def uses_vllm(self) -> bool:
-        return self.backend == "vllm"
-
-    @property
-    def reply_tokens(self) -> int:
-        return self.max_new_tokens
-
-    def longest_row(self, stored_tokens: int) -> int:
-        return self.max_length if self.uses_tools else stored_tokens + self.max_new_tokens
-
     def all_rewards(self) -> list[Reward]:
         return self.rewards
 
@@ -73,8 +83,6 @@ class Rl(Stage, Sampling, ToolUse):
     @model_validator(mode="after")
     def _rl_consistent(self) -> Self:
         self.refuse(["sft_weight"], self.sft_data is not None, "without `sft_data`")
-        if self.max_new_tokens >= self.max_length:
-            raise problem(f"leaves no room for a prompt within max_length ({self.max_length}).", "max_new_tokens")
         if not (self.rewards or self.environment):
             raise problem("the key `rewards` is required.")
         if not self.reward_scale or not (self.environment or any(reward.weight for reward in self.rewards)):

@@ -33,7 +33,7 @@ def _label(value: Any) -> str:
 
 def _references(stage: dict[str, Any]) -> dict[str, str]:
     """The keys of a stage that name a model, with those names."""
-    found = {name: stage.get(name) for name in ("from", "critic")}
+    found = {name: stage.get(name) for name in ("from", "critic", "teacher")}
     found |= (
         {f"of.{number}": name for number, name in enumerate(stage["of"])} if isinstance(stage.get("of"), list) else {}
     )

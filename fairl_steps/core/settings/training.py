@@ -1,6 +1,7 @@
 """Keys that every training method has."""
 
 import math
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -30,7 +31,14 @@ MOST_SNAPSHOTS = 10_000
 class Lora(Settings):
     """A LoRA adapter. `lora: true` takes these defaults."""
 
-    synonyms: ClassVar = {"rank": "r", "lora_alpha": "alpha", "lora_dropout": "dropout"}
+    synonyms: ClassVar = {
+        "rank": "r",
+        "lora_alpha": "alpha",
+        "lora_dropout": "dropout",
+        "use_dora": "dora",
+        "use_rslora": "rslora",
+        "loraplus_lr_ratio": "b_lr_ratio",
+    }
 
     r: int = key(16, "Rank.", ge=1)
     alpha: float | None = key(None, "The update is scaled by `alpha / r`. Default: twice the rank.", gt=0)
@@ -44,6 +52,18 @@ class Lora(Settings):
     exclude_modules: Names = key([], "Names of layers to leave out.")
     modules_to_save: Names = key([], "Layers to train in full, such as `embed_tokens` and `lm_head`.")
     rslora: bool = key(False, "Scale by `alpha / sqrt(r)` instead.")
+    dora: bool = key(False, "DoRA: also train the length of each row of a weight, apart from its direction.")
+    bias: Literal["none", "lora_only", "all"] = key("none", "The biases to train too: those of adapted layers, or all.")
+    b_lr_ratio: float = key(1.0, "LoRA+: the learning rate of the B matrices is this many times the others'.", gt=0)
+    embeddings: Literal["added", "all"] | None = key(
+        None,
+        "The rows to train for added tokens. Default: `all` with `add_tokens`, which unties the head, else `added`.",
+    )
+
+    @property
+    def is_low_rank_alone(self) -> bool:
+        """Whether it can be kept beside a layer's weight, as a product of two matrices."""
+        return not self.dora and self.bias == "none"
 
     @model_validator(mode="after")
     def _one_spelling(self) -> Self:
@@ -84,6 +104,8 @@ class Stage(Settings):
 
     synonyms: ClassVar = {
         "lr": "learning_rate",
+        "optim": "optimizer",
+        "neftune_noise_alpha": "neftune_alpha",
         "num_train_epochs": "epochs",
         "per_device_train_batch_size": "batch_size",
         "gradient_accumulation_steps": "batch_size",
@@ -95,6 +117,7 @@ class Stage(Settings):
         "num_generations": "group_size",
         "max_completion_length": "max_new_tokens",
     }
+    knows_other_tools = True
     makes: ClassVar[Literal["language", "reward"]] = "language"
     # The step that makes it.
     step: ClassVar[str] = "train"
@@ -133,6 +156,9 @@ class Stage(Settings):
     )
     decay: float = key(0.1, "Length of the decay of `wsd`: a share of the steps below 1, or a count.", gt=0)
     min_lr_ratio: float = key(0.0, "Where the decay ends, as a share of `learning_rate`.", ge=0, le=1)
+    optimizer: Literal["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit", "muon"] = key(
+        "adamw", "The 8-bit and paged ones are bitsandbytes'. Muon takes the layers' matrices, and AdamW the rest."
+    )
     weight_decay: float = key(0.0, "AdamW's weight decay.", ge=0)
     adam_beta1: float = key(0.9, "AdamW's first beta.", ge=0, lt=1)
     adam_beta2: float = key(0.999, "AdamW's second beta.", ge=0, lt=1)
@@ -217,6 +243,22 @@ class Stage(Settings):
         return []
 
     @property
+    def new_special_tokens(self) -> list[str]:
+        """Those of them that are special."""
+        return []
+
+    @property
+    def trains_all_embeddings(self) -> bool:
+        """Whether its adapter trains the whole embeddings and head for their sake, and not only their rows."""
+        usual = "added" if self.new_tokens == self.new_special_tokens else "all"
+        return bool(self.lora and self.new_tokens and (self.lora.embeddings or usual) == "all")
+
+    @property
+    def noise_alpha(self) -> float | None:
+        """NEFTune's."""
+        return self.trainer.get("neftune_noise_alpha")
+
+    @property
     def chosen_pad_token(self) -> str | None:
         return None
 
@@ -295,7 +337,7 @@ class Stage(Settings):
     @property
     def loads_plain_weights(self) -> bool:
         """Frozen adapters cannot be trained in full, sharded as they load, or sent to vLLM with their base."""
-        return not self.lora or self.resources.strategy in ("zero3", "fsdp") or self.uses_vllm
+        return not self.lora or self.lora.dora or self.resources.strategy in ("zero3", "fsdp") or self.uses_vllm
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -317,7 +359,26 @@ class Stage(Settings):
             if reason := refusal(name, self):
                 raise problem(reason, "trainer", name)
         self._check_layout()
+        self._check_options()
         return self
+
+    def _check_options(self) -> None:
+        """Refuse an optimizer or an adapter where it cannot work."""
+        lora, is_split = self.lora, self.resources.strategy in ("zero3", "fsdp")
+        self.refuse(["optimizer"], "optim" not in self.trainer, "with `trainer.optim`")
+        if self.optimizer != "adamw" and (self.resources.strategy != "ddp" or self.resources.tensor_parallel > 1):
+            raise problem("needs whole weights on each GPU. Use adamw, or `strategy: ddp`.", "optimizer")
+        if lora is None:
+            return
+        if lora.embeddings and not self.new_tokens:
+            raise problem("has no effect unless the stage adds tokens. Remove it.", "lora", "embeddings")
+        if is_split and self.new_tokens and not self.trains_all_embeddings:
+            raise problem("sharded embeddings can only be trained whole. Set this to `all`.", "lora", "embeddings")
+        if is_split and lora.dora:
+            raise problem(f"needs whole weights, which {self.resources.strategy} shards. Use zero2.", "lora", "dora")
+        if lora.bias != "none" and self.uses_reference:
+            reason = "would change the reference too, which is this model with the adapter turned off. Remove it."
+            raise problem(reason, "lora", "bias")
 
     def _check_layout(self) -> None:
         """Refuse the pairs of method and hardware layout that cannot work."""
@@ -344,10 +405,12 @@ class Stage(Settings):
             raise problem("is for RL stages with `backend: vllm`.", "resources", "rollout_gpus")
 
 
+_FILES = sorted((Path(__file__).parents[2] / "train" / "methods").glob("[!_]*.py"))
+_OWN = [f"fairl_steps.train.methods.{file.stem}" for file in _FILES]
 METHODS = Registry(
     "fairl.methods",
     Stage,
     lambda method: tag(method, "method"),
-    ["fairl_steps.train.methods", "fairl_steps.blend.settings"],
+    [*_OWN, "fairl_steps.blend.settings"],
 )
 AnyStage = Annotated[Stage, Deferred(lambda: Annotated[union(*METHODS.values()), Field(discriminator="method")])]

@@ -77,9 +77,17 @@ def _is_plain_wrapper(tokenizer: "PreTrainedTokenizerBase") -> bool:
 
 
 class Chat:
-    """A tokenizer with its chat template, if it has one. `published_stops` are the model's own end tokens."""
+    """A tokenizer with its chat template, if it has one. `published_stops` are the model's own end tokens.
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", published_stops: Collection[int] = ()) -> None:
+    `own_tokens` are special tokens that a stage has added, which rows may hold.
+    """
+
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        published_stops: Collection[int] = (),
+        own_tokens: Collection[str] = (),
+    ) -> None:
         self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer)
         self.notes: Counter[str] = Counter()
         self.adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
@@ -95,7 +103,7 @@ class Chat:
         marks = [
             t.content for n, t in added.items() if (t.special and n != tokenizer.unk_token_id) or n == self.end_of_turn
         ]
-        self.special = re.compile("|".join(map(re.escape, marks)) or "(?!)")
+        self.special = re.compile("|".join(re.escape(mark) for mark in marks if mark not in own_tokens) or "(?!)")
 
     def noting(self, notes: Counter[str]) -> Self:
         """A copy that counts its remarks on rows in `notes`."""

@@ -1,8 +1,9 @@
 """What each method trains on: a row's token sequences, cut to `max_length`, with every loss counted."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 from fairl_steps.core.errors import UserError
@@ -62,6 +63,13 @@ class Prompt(Example):
 
 
 @dataclass
+class Lesson(Example):
+    """The sequences of a row's own replies, or else its prompt; and that prompt, if the student is to answer it."""
+
+    prompt: dict[str, Any] | None = None
+
+
+@dataclass
 class Trajectory(Example):
     """One sequence: a prompt, the ids that the policy sampled, which are marked as trained, and its tools' results."""
 
@@ -103,6 +111,9 @@ class Encoding:
     # In RL: the schemas of the stage's tools, by environment; and whether each of a chat's calls is a prompt.
     offered: dict[str, list[Row]] = field(default_factory=dict)
     each_call: bool = False
+    # In distillation: the tokens that the student may add to a prompt, and whether the data's replies are used.
+    reply_tokens: int = 0
+    reads_replies: bool = True
 
 
 E = TypeVar("E", bound=Example)
@@ -204,6 +215,15 @@ def prompt(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Prompt]
     if len(fitting) < len(prompts):
         chat.notes["chats whose later calls are left out, since they pass max_length"] += 1
     return fitting
+
+
+def lesson(row: Row, data: Data, chat: Chat, encoding: Encoding) -> list[Lesson]:
+    if not encoding.reply_tokens:
+        return [Lesson(one.sequences) for one in demonstration(row, data, chat, encoding)]
+    [asked] = prompt(row, data, chat, replace(encoding, max_length=encoding.max_length - encoding.reply_tokens))
+    row = with_tools(row, encoding.offered, Counter())
+    [taught] = demonstration(row, data, chat, encoding) if encoding.reads_replies else [asked]
+    return [Lesson(taught.sequences, asked.to_record())]
 
 
 def encode_rows(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel
 from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
-from peft.utils import ModulesToSaveWrapper
+from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -39,6 +39,12 @@ def untie_if_trained(model: PreTrainedModel, config: LoraConfig) -> None:
             head.weight = nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         model.all_tied_weights_keys = {}
+
+
+def expose_head_bias(model: PreTrainedModel) -> None:
+    """A fused head reads `weight` and `bias`, and PEFT's wrapper for added tokens offers only the first."""
+    if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
+        vars(head)["bias"] = head.original_module.bias
 
 
 @dataclass
@@ -91,9 +97,11 @@ def attach(model: PreTrainedModel, folder: Path, manifest: Manifest) -> PeftMode
     renamed = _fit_to_wrapper(config, model, folder) if is_wrapper(model.config) else None
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
-        return PeftModel.from_pretrained(
+        adapted = PeftModel.from_pretrained(
             model, folder / "adapter", config=config, torch_device="cpu", key_mapping=renamed
         )
+    expose_head_bias(model)
+    return adapted
 
 
 def unloaded(model: PreTrainedModel) -> PreTrainedModel:
@@ -106,6 +114,8 @@ def without_lora(adapted: PeftModel) -> PreTrainedModel:
     for module in adapted.modules():
         if isinstance(module, ModulesToSaveWrapper):
             module.original_module = module.modules_to_save["default"]
+        elif isinstance(module, TrainableTokensWrapper):
+            module.token_adapter.merge()
     return unloaded(adapted.unload())
 
 
@@ -125,6 +135,16 @@ class Rounding:
     @property
     def kept(self) -> float:
         return self.survived / self.whole if self.whole else 1.0
+
+
+def with_update(weight: Tensor, update: Tensor, layer: LoraLayer) -> Tensor:
+    """Under DoRA each row then gets the length that has been learned for it."""
+    merged = weight + update.to(weight.dtype)
+    if not layer.use_dora.get("default"):
+        return merged
+    along = 0 if vars(layer).get("fan_in_fan_out") else 1
+    lengths = layer.lora_magnitude_vector["default"].weight.detach().to(merged.device).unsqueeze(along)
+    return (merged * (lengths / merged.float().norm(dim=along, keepdim=True))).to(weight.dtype)
 
 
 def merge_adapter(model: PreTrainedModel, folder: Path, manifest: Manifest) -> PreTrainedModel:
@@ -149,7 +169,7 @@ def freeze_adapter(model: PreTrainedModel, folder: Path, manifest: Manifest) -> 
     merged = 0
     for layer in [module for module in adapted.modules() if isinstance(module, LoraLayer)]:
         # PEFT adapts experts and routers as bare parameters, whose modules are no linear layers.
-        if "default" in layer.lora_A and not isinstance(layer, ParamWrapper):
+        if "default" in layer.lora_A and not (isinstance(layer, ParamWrapper) or layer.lora_variant):
             update = FrozenUpdate(
                 layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
             )
@@ -222,7 +242,9 @@ def train_in_float32(model: PreTrainedModel) -> None:
 @contextmanager
 def temporarily_merged(model: PreTrainedModel) -> Iterator[None]:
     """Merge the adapter where that rounds nothing away, for a quicker rollout. Then put back the very same weights."""
-    layers = [module for module in model.modules() if type(module) is Linear and not module.merged]
+    layers = [
+        module for module in model.modules() if type(module) is Linear and not (module.merged or module.lora_variant)
+    ]
     layers = [layer for layer in layers if layer.get_base_layer().weight.dtype == torch.float32]
     originals = [layer.get_base_layer().weight.data for layer in layers]
     if originals and originals[0].is_cuda and 2 * sum(w.nbytes for w in originals) > torch.cuda.mem_get_info()[0]:

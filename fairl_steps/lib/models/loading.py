@@ -62,11 +62,13 @@ def load_chat(model: ModelRef) -> Chat:
             continue
         # Written into the template, so that the exported model reads chats as it did in training.
         tokenizer.chat_template = assignment(name, value) + tokenizer.chat_template
-    tokenizer.add_tokens([transformers.AddedToken(token, normalized=False) for token in model.added_tokens])
+    for token in model.added_tokens:
+        is_special = token in model.special_tokens
+        tokenizer.add_tokens([transformers.AddedToken(token, normalized=False, special=is_special)], is_special)
     if model.pad_token and model.pad_token not in tokenizer.get_vocab():
         raise UserError(f"`pad_token` is '{model.pad_token}', which is not a token of {model.root.path}.")
     tokenizer.pad_token = model.pad_token or tokenizer.pad_token or tokenizer.eos_token
-    return Chat(tokenizer, _published_stops(model.root.folder))
+    return Chat(tokenizer, _published_stops(model.root.folder), model.special_tokens)
 
 
 def _published_stops(folder: Path) -> list[int]:

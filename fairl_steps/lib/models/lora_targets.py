@@ -6,7 +6,8 @@ from peft import LoraConfig
 from torch import nn
 from transformers import PreTrainedModel
 
-from fairl_steps.core.settings.training import Lora
+from fairl_steps.core.settings.training import Lora, Stage
+from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.models.families import family_of, has_experts, name_of, text_backbone, tower_names
 
 # A router's few weights decide which experts a token meets, so a small update to them changes much.
@@ -81,7 +82,23 @@ def lora_config(lora: Lora, model: PreTrainedModel, task: str | None, train_embe
         exclude_modules=excluding_towers(model, lora.exclude_modules),
         modules_to_save=whole or None,
         use_rslora=lora.rslora,
+        use_dora=lora.dora,
+        bias=lora.bias,
         fan_in_fan_out=family_of(model.config).transposed_weights,
         task_type=task,
         **targets,
     )
+
+
+def stage_adapter(stage: Stage, model: PreTrainedModel, chat: Chat) -> LoraConfig | None:
+    """For a model whose vocabulary has room for the stage's tokens."""
+    if stage.lora is None:
+        return None
+    task = "SEQ_CLS" if stage.makes == "reward" else "CAUSAL_LM"
+    config = lora_config(stage.lora, model, task, stage.trains_all_embeddings)
+    if stage.new_tokens and not stage.trains_all_embeddings:
+        # PEFT lets a tied head follow the embeddings by itself.
+        is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        rows = sorted(set(chat.tokenizer.convert_tokens_to_ids(stage.new_tokens)))
+        config.trainable_token_indices = rows if is_tied else dict.fromkeys(embedding_names(model), rows)
+    return config

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 from peft.tuners.lora import Linear, LoraLayer
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fairl_steps.core.specs import ModelRef
-from fairl_steps.lib.models.adapters import Lineage, Rounding, attach, without_lora
+from fairl_steps.lib.models.adapters import Lineage, Rounding, attach, with_update, without_lora
 from fairl_steps.lib.models.by_layer import Deferred, layers_of
 from fairl_steps.lib.models.loading import each_layer, load_chat, load_weights
 from fairl_steps.lib.models.saving import prepare_to_save
@@ -49,10 +50,21 @@ def _skeleton(source: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     return target
 
 
+def _make_room_for_biases(target: PreTrainedModel, folder: Path) -> None:
+    """PEFT loads trained biases into the model's own, which therefore cannot stay stand-ins."""
+    with safe_open(folder / "adapter" / "adapter_model.safetensors", "pt") as file:
+        saved = {name.removeprefix("base_model.model.").replace(".base_layer.", ".") for name in file.keys()}  # noqa: SIM118
+    for name, weight in list(target.named_parameters(remove_duplicate=False)):
+        if name in saved and name.endswith("bias") and _is_stand_in(weight):
+            owner, _, key = name.rpartition(".")
+            setattr(target.get_submodule(owner), key, nn.Parameter(weight.new_zeros(weight.shape), False))
+
+
 def _attach_all(target: PreTrainedModel, chain: Lineage, rounding: Rounding) -> dict[Tensor, Updates]:
     """Merges what changes the weights that the skeleton has, and returns what changes its stand-ins."""
     updates: dict[Tensor, Updates] = {}
     for number, (folder, manifest) in enumerate(chain.adapters, 1):
+        _make_room_for_biases(target, folder)
         adapted, is_last = attach(target, folder, manifest), number == len(chain.adapters)
         for layer in [module for module in adapted.modules() if isinstance(module, LoraLayer)]:
             weight = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
@@ -69,7 +81,7 @@ def _merged(weight: Tensor, updates: Updates, rounding: Rounding) -> Tensor:
         update = layer.get_delta_weight("default")
         if is_last and type(layer) is Linear:
             rounding.add(weight, update)
-        weight = weight + update.to(weight.dtype)
+        weight = with_update(weight, update, layer)
     return weight
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from fairl_steps.lib.models import hardware, quantization
-from fairl_steps.lib.models.adapters import FrozenUpdate
+from fairl_steps.lib.models.adapters import FrozenUpdate, with_update
 from fairl_steps.lib.models.by_layer import layers_of
 from fairl_steps.lib.models.loading import gathered
 
@@ -64,6 +64,8 @@ def _own_weights(module: nn.Module, dtype: torch.dtype, adapted: bool) -> dict[s
     if not isinstance(module, ParamWrapper) and (pairs := low_rank_updates(module)):
         update = torch.cat([up for _, up in pairs], 1) @ torch.cat([down for down, _ in pairs])
         updates["weight"] = update.T if is_transposed else update
+        if isinstance(module, LoraLayer) and module.use_dora.get("default"):
+            return weights | {"weight": with_update(weights["weight"].to(update), updates["weight"], module).to(dtype)}
     while isinstance(module, LoraLayer):  # PEFT nests one wrapper for each of the experts' weights.
         if isinstance(module, ParamWrapper) or "default" in module.lora_embedding_A:
             updates[vars(module).get("parameter_name", "weight")] = _other_update(module)

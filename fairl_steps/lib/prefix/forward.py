@@ -163,3 +163,19 @@ def patch_forward_for_scores(model: PreTrainedModel) -> None:
 
     if is_shared(model):
         replace_forward(model, forward)
+
+
+def patch_forward_for_states(model: PreTrainedModel) -> None:
+    """Answer `model(..., with_states=f)` with `f` of the hidden states that predict the labels, [tokens, hidden size].
+
+    Going through the model's call lets DDP, FSDP and DeepSpeed do their work around it.
+    """
+
+    def forward(stock: Forward, with_states: Callable[[Tensor], object] | None = None, **given: Any) -> object:
+        if with_states is None:
+            return stock(**given)
+        wanted = torch.nn.functional.pad(given["labels"][:, 1:] != -100, (0, 1))
+        hidden, nodes, _ = hidden_at(text_backbone(model), given["input_ids"], given["attention_mask"], wanted)
+        return with_states(hidden.index_select(0, nodes))
+
+    replace_forward(model, forward)

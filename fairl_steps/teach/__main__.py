@@ -1,0 +1,3 @@
+from fairl_steps.core.runtime.entry import main
+
+main()

@@ -8,7 +8,7 @@ from project import ROOT, sample_rows
 from tiny import save_model
 
 from fairl_steps.core.settings.load import load_config
-from fairl_steps.core.settings.rl import Rl
+from fairl_steps.core.settings.rl import OnPolicy
 from fairl_steps.lib.rewards.kinds import KnightsKnaves
 from fairl_steps.lib.rewards.server import make_server
 
@@ -41,6 +41,7 @@ def local(project, path):
 def test_recipe(project, recipe, monkeypatch):
     config, document = load_config([recipe])
     (project.folder / "config").symlink_to(ROOT / "config")
+    scored = {"rewards": [{"function": "rewards.py:varied"}], "min_reward": None}
     data = {
         name: {
             "path": local(project, d.path),
@@ -50,7 +51,7 @@ def test_recipe(project, recipe, monkeypatch):
             "limit": 12,
         }
         if d.path
-        else {"responses": {"rewards": [{"function": "rewards.py:varied"}], "min_reward": None}}
+        else {"responses": scored if d.responses.rewards else {"cut_off": "keep"}}
         for name, d in config.data.items()
     }
     sources = {name: task.path for name, task in config.evaluation.items() if getattr(task, "data", None) is None}
@@ -65,16 +66,20 @@ def test_recipe(project, recipe, monkeypatch):
     else:
         model = {"path": save_model("tiny", max_position_embeddings=4096)}
     project.set(extends=str(recipe), model=model, data=data, evaluation=tasks)
+    project.set(models=dict.fromkeys(config.models, model))
     assert project.would_run("--profile", str(ROOT / "profiles" / "slurm")) >= {*config.stages, "preflight"}
+    if config.release:  # GGUF needs llama.cpp, and so runs among the services' tests.
+        return
 
     variants = {variant: name for name, own in document.sweeps.items() for variant in own}
-    written = {variants.get(name, name) for name in config.stages}
+    trained = {name: settings for name, settings in config.stages.items() if settings.method != "blend"}
+    written = {variants.get(name, name) for name in trained}
     short = {"max_new_tokens": 4, "backend": "builtin"}
     stages = {name: {"max_steps": 2, "epochs": 1, "batch_size": 2, "eval_steps": None} for name in written}
     stages |= {
         name: stages[name] | short | {"resources": {"rollout_gpus": 0}}
         for name, s in config.stages.items()
-        if isinstance(s, Rl)
+        if isinstance(s, OnPolicy) and s.reply_tokens
     }
     tasks = {
         name: tasks.get(name, {}) | {"limit": 2} | (short if hasattr(task, "backend") else {})
@@ -85,6 +90,6 @@ def test_recipe(project, recipe, monkeypatch):
         monkeypatch.setenv("REWARD_URL", f"http://127.0.0.1:{server.server_port}")
         project.run(stages=stages, evaluation=tasks, inference=dict.fromkeys(config.inference, short))
         server.shutdown()
-    for name in config.stages:
+    for name in trained:
         assert project.read(f"stages/{name}/metrics.jsonl")[-1]["step"] == 2
     assert all(project.path(f"models/{name}/config.json").exists() for name in config.exported)

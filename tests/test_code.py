@@ -44,6 +44,9 @@ def outcome(reply, row=HUMANEVAL, **limits):
         (RIGHT + "print('hello')\nif __name__ == '__main__':\n    input()", MBPP),
         ("print(2 * int(input()), '  ')", IN_OUT),
         ("import sys\nprint(2 * int(input()))\nsys.exit(0)", {"prompt": "x", "input": "2", "expected_output": "4"}),
+        ("print(2 * int(input()))\nexit()", IN_OUT),
+        ("```python\nprint(2 * int(input()))\n```\nFor 2 it prints:\n```\n4\n```", IN_OUT),
+        ("```python\nimport operator\n```\n```python\ndef double(x):\n    return operator.mul(x, 2)\n```", MBPP),
         ("class Solution:\n    def double(self, x):\n        return 2 * x", APPS),
         ("import numpy\ndef double(x):\n    return numpy.int64(2) * x", HUMANEVAL),
         ("def sum(a, b):\n    return a + b", {"prompt": "x", "test_list": ["assert sum(1, 2) == 3"]}),
@@ -80,6 +83,24 @@ def test_wrong_code_earns_nothing_by_exiting_or_pretending(reply, row):
     assert outcome(reply, row) != "passed"
 
 
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "def test_it():\n    assert double(2) == 4\nif __name__ == '__main__':\n    test_it()",
+        "class TestIt:\n    def test_two(self):\n        assert double(2) == 4",
+        "import unittest\nclass It(unittest.TestCase):\n    def setUp(self):\n        self.n = 2\n"
+        "    def test_two(self):\n        self.assertEqual(double(self.n), 4)\nunittest.main()",
+        "from solution import double\ndef test_it():\n    assert len(double([1])) == 2",
+        "from solution import *\nassert double(2) == 4",
+        "import solution\nassert solution.double(2) == 4",
+    ],
+)
+def test_tests_run_however_they_are_laid_out(tests):
+    row = {"prompt": "Double it.", "test": tests}
+    assert outcome(RIGHT, row) == "passed"
+    assert outcome("def double(x):\n    return x", row).startswith("AssertionError")
+
+
 def test_code_reaches_no_file_secret_or_socket_of_ours(tmp_path, monkeypatch):
     monkeypatch.setenv("OUR_SECRET", "hush")
     (file := tmp_path / "secret").write_text("hush")
@@ -94,7 +115,7 @@ def test_code_reaches_no_file_secret_or_socket_of_ours(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("code", "expected"),
     [
-        ("while True: pass", "ended before|timed out"),
+        ("while True: pass", "timed out"),
         ("import time; time.sleep(60)", "timed out"),
         ("held = bytearray(300 << 20)", "MemoryError"),
         ("import os, time\nfor _ in range(40):\n    if not os.fork(): time.sleep(5); os._exit(0)", "BlockingIOError"),
@@ -102,7 +123,7 @@ def test_code_reaches_no_file_secret_or_socket_of_ours(tmp_path, monkeypatch):
     ],
 )
 def test_time_memory_processes_and_files_have_limits(code, expected):
-    assert any(word in outcome(f"{code}\n{RIGHT}", timeout=1, memory_mb=200) for word in expected.split("|"))
+    assert expected in outcome(f"{code}\n{RIGHT}", timeout=1, memory_mb=200)
 
 
 def test_endless_output_is_cut_short():

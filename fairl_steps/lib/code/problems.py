@@ -49,21 +49,40 @@ def _stub(row: Row, name: str) -> str:
     return next((code for code in candidates if _defines(code, name) and _parse(code)), "")
 
 
+def _calls_of(top: ast.FunctionDef | ast.ClassDef, entry: str | None) -> list[str]:
+    """The lines that run a definition, as HumanEval, pytest or unittest would."""
+    if isinstance(top, ast.FunctionDef):
+        if top.name == "check" and entry:
+            return [f"check({entry})"]
+        return [f"{top.name}()"] if top.name.startswith("test") else []
+    methods = [one.name for one in top.body if isinstance(one, ast.FunctionDef) and one.name.startswith("test")]
+    if any(ast.unparse(base).endswith("TestCase") for base in top.bases):
+        return [f"{top.name}({name!r}).debug()" for name in methods]
+    return [f"{top.name}().{name}()" for name in methods]
+
+
+def _asserts(top: ast.stmt) -> bool:
+    return any(
+        isinstance(node, ast.Assert | ast.Raise) or (isinstance(node, ast.Attribute) and node.attr.startswith("assert"))
+        for node in ast.walk(top)
+    )
+
+
 def _with_assertions(tests: str, row: Row) -> Problem:
     entry = row.get("entry_point")
     imports = row.get("test_imports") or []
     tests = "\n".join([*imports, row.get("test_setup_code") or "", tests])
     if (tree := _parse(tests)) is None:
         raise UserError(f"the tests are not valid Python: {brief(tests.strip())}.")
+    # The test functions are called here, so no framework has to look for them.
+    tree.body = [top for top in tree.body if not re.search(r"\b(unittest|pytest)\.main\(", ast.unparse(top))]
     nodes = list(ast.walk(tree))
     called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
-    functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name not in called]
-    calls = [f"check({entry})"] if entry and "check" in functions else []
-    calls += [f"{name}()" for name in functions if name.startswith("test")]
-    tests = "\n".join([tests, *calls])
-    reached = [top for top in tree.body if calls or not (isinstance(top, ast.FunctionDef) and top.name in functions)]
-    if not any(isinstance(node, ast.Assert | ast.Raise) for top in reached for node in ast.walk(top)):
+    uncalled = [top for top in tree.body if isinstance(top, ast.FunctionDef | ast.ClassDef) and top.name not in called]
+    calls = {top: _calls_of(top, entry) for top in uncalled}
+    if not any(_asserts(top) for top in tree.body if calls.get(top) != []):
         raise UserError(f"the tests assert nothing, or are never called: {brief(tests.strip())}. See `entry_point`.")
+    tests = "\n".join([ast.unparse(tree), *(call for own in calls.values() for call in own)])
 
     stub = _stub(row, entry) if entry else ""
     everything = [*nodes, *ast.walk(_parse(stub) or ast.Module([], []))]
@@ -77,6 +96,8 @@ def _with_assertions(tests: str, row: Row) -> Problem:
     # A solution must not choose what `math` or `set` means to its tests, unless that is the function to be written.
     modules = [name for name in free if name in sys.stdlib_module_names and name not in called]
     names = [name for name in free if name not in modules and name not in vars(builtins)]
+    imported = (node.names for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "solution")
+    names += [alias.name for aliases in imported for alias in aliases if alias.name != "*"]
     names = (
         sorted({*names, entry}) if entry and entry.isidentifier() else names or sorted(called.intersection(free))[:1]
     )
@@ -132,11 +153,19 @@ def problem_of(row: Row) -> Problem:
     )
 
 
+def _only_imports(code: str) -> bool:
+    """Whether a block holds nothing but imports from Python's own library."""
+    lines = [line.split() for line in code.splitlines() if line.strip()]
+    is_import = (len(w) > 1 and w[0] in ("import", "from") and w[1] in sys.stdlib_module_names for w in lines)
+    return all(is_import) and _parse(code) is not None
+
+
 def program_of(reply: ParsedReply, problem: Problem) -> str:
     """The code in a reply's content. A function's body alone goes on from the prompt's stub."""
-    blocks = [
-        code for language, code in FENCED.findall(reply.content) if language.lower() in ("", "py", "python", "python3")
-    ]
+    fenced = FENCED.findall(reply.content)
+    # Beside a block that is marked as Python, a bare one tends to hold the output.
+    blocks = [code for language, code in fenced if language.lower() in ("py", "python", "python3")]
+    blocks = blocks or [code for language, code in fenced if not language]
     if not blocks:  # The content has lost the indentation of its first line.
         before = reply.text[: max(0, reply.text.rfind(reply.content))]
         blocks = [before[len(before.rstrip(" \t")) :] + reply.content]
@@ -147,6 +176,8 @@ def program_of(reply: ParsedReply, problem: Problem) -> str:
         code = re.split(r"(?m)^(?=[^\s#])", code)[0] if not _parse(problem.stub + code) else code
     if problem.names and re.search(r"(?m)^class Solution\b", code) and not _defines(code, name := problem.names[0]):
         code += f"\n{name} = Solution().{name}"
+    if not code.lstrip("\n").startswith((" ", "\t")) and "from __future__" not in code:
+        code = "".join([*filter(_only_imports, blocks), code])
     if "from __future__" in code:
         return code
     return f"{problem.stub.rstrip()}\n{code}" if problem.stub else code

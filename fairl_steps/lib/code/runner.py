@@ -14,6 +14,8 @@ import numbers
 import operator
 import os
 import resource
+import signal
+import site
 import sys
 import types
 from collections.abc import Callable
@@ -64,10 +66,15 @@ def send(file: IO[str], message: object) -> None:
     print(json.dumps(message), file=file, flush=True)
 
 
+class Ended(BaseException):
+    """The solution's process is gone."""
+
+
 class Remote:
     """For the tests: one of the solution's objects. It equals nothing but itself."""
 
     pipes: tuple[IO[str], IO[str]]
+    process: int
 
     def __init__(self, number: int) -> None:
         vars(self)["_number"] = number
@@ -75,7 +82,8 @@ class Remote:
     def _do(self, operation: str, *operands: Any) -> Any:
         send(self.pipes[1], [operation, encode([self, *operands], lambda remote: vars(remote)["_number"])])
         if not (line := self.pipes[0].readline()):
-            raise SystemExit("the code ended before its tests did")
+            status = os.waitstatus_to_exitcode(os.waitpid(self.process, 0)[1])
+            raise Ended("timed out" if status == -signal.SIGKILL else "the code ended before its tests did")
         error, result = json.loads(line)
         if error:
             kind = vars(builtins).get(error)
@@ -141,11 +149,15 @@ def serve(code: str, requests: IO[str], replies: IO[str]) -> None:
 
 def run_tests(order: dict[str, Any]) -> str:
     """Gives `passed`, or why not."""
-    namespace: dict[str, Any] = {"__name__": "tests"}
+    namespace: dict[str, Any] = {"__name__": "__main__"}
+    solution = sys.modules["solution"] = types.ModuleType("solution")  # For tests that import it.
+    vars(solution).update(__all__=[], __path__=[], __getattr__=lambda name: Remote(0)._do("getattr", name))
     try:
         exec(order["setup"], namespace)
         namespace |= {name: Remote(0)._do("getattr", name) for name in order["names"]}
         exec(compile(order["tests"], "tests.py", "exec"), namespace)
+    except Ended as ended:
+        return str(ended)
     except BaseException as error:
         return f"{type(error).__name__}: {error}"[:200].removesuffix(": ")
     return "passed"
@@ -166,6 +178,7 @@ def main() -> None:
         order = json.loads(orders.readline())
     sys.path += order["packages"]
     sys.set_int_max_str_digits(0)
+    site.setquit()  # Scripts count on `exit`, which Python leaves out under -S.
     if order["user"]:  # No limit on processes holds for root.
         os.setgid(order["user"])
         os.setuid(order["user"])
@@ -186,7 +199,8 @@ def main() -> None:
         run_solution(order["code"], "__main__")
         return
     (requests, to_solution), (from_solution, replies) = os.pipe(), os.pipe()
-    if os.fork() == 0:
+    Remote.process = os.fork()
+    if Remote.process == 0:
         try:
             silence(0, 1)
             os.close(to_solution)

@@ -66,6 +66,14 @@ def test_unreadable_verdicts_are_counted_and_most_fail_the_job(judged, api):
     assert verdicts_paid(api) == paid + 16
 
 
+def test_a_refusal_is_shown_and_asked_again_once_its_cause_is_gone(judged, api):
+    api.refuse = lambda body: body["model"] == "judge" and {"message": "No credit is left."}
+    with pytest.raises(UserError, match="HTTP 400"):
+        wins(judged)
+    api.refuse = lambda body: None
+    assert wins(judged)["accuracy"] == 0.75
+
+
 def test_labelled_pairs_give_the_agreement_and_a_corrected_rate(judged):
     pairs = [{"input": f"q{n}", "output_1": "longer", "output_2": "no", "label": 1 + (n < 10)} for n in range(100)]
     summary = wins(judged, labels=judged.write("labels.json", pairs))
@@ -97,6 +105,9 @@ def test_the_corrected_interval_covers_the_true_rate(true, right, tied):
         ("A good reply is B or A", SIDES, None),
         ("Score: 4/5", MARKS, "4"),
         ("Score: 4/10", MARKS, None),
+        ("Answer A is clearly better than answer B.", SIDES, None),
+        ("This does not deserve the top score 5.", MARKS, None),
+        ("Verdict B", SIDES, "B"),
         ("4.5", MARKS, None),
         ("Score: 15", MARKS, None),
         ("It makes 3 points.", MARKS, None),

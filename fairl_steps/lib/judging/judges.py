@@ -36,6 +36,8 @@ VERDICTS = ".verdicts"
 # After so many answers it is plain whether most can be read, and paying for the others can be spared.
 ENOUGH_TO_TELL = 16
 QUESTIONS_AT_ONCE = 256
+# Begins an answer that is not stored, since some providers refuse a spent key just as they refuse a question.
+REFUSED = "(the endpoint refused the question: "
 # The probability of each label; or, from an endpoint or in place of those, a text.
 Answer = dict[str, float] | str
 
@@ -93,7 +95,7 @@ class HostedModel:
             reply = ParsedReply.from_line(self.client.reply({"prompt": question}, None))
         except Refused as refusal:
             if is_about_the_prompt(refusal):
-                return "(the endpoint refused the question)"
+                return f"{REFUSED}{refusal})"
             raise
         return reply.content if reply.finished else f"{reply.content} (cut off at `verdict_tokens`)"
 
@@ -106,9 +108,10 @@ def read_verdict(text: str, labels: list[str]) -> str | None:
     """A label that stands by itself on the last or the first line, or that follows the last word such as "Verdict"."""
     label = rf"(?:(?:reply|response|assistant|output) )?[\[(]*({'|'.join(labels)})[\])]*(?: ?/ ?5| out of 5)?"
     lines = [line.strip() for line in re.sub(r"[*_`#\"']", "", text).splitlines() if line.strip()]
-    if text.endswith("(cut off at `verdict_tokens`)") or not lines:
+    if text.startswith(REFUSED) or text.endswith("(cut off at `verdict_tokens`)") or not lines:
         return None
-    introduced = rf"(?:.*\b)?(?:verdict|answer|mark|score|rating|winner)(?: is|:| is:)? *{label}\.?"
+    word = "(?:verdict|answer|mark|score|rating|winner)"
+    introduced = rf"(?:{word}|.*\b{word}(?: is|:| is:)) *{label}\.?"
     for line, pattern in (
         (lines[-1], rf"{label}\.?"),
         (lines[-1], introduced),
@@ -150,7 +153,8 @@ class Judge:
             answers = {question: read_json_or(self._file(question), None) for question in part}
             missing = [question for question in part if answers[question] is None]
             for question, answer in zip(missing, self.answerer.answer(missing, labels), strict=True):
-                write_json(self._file(question), answer)
+                if not str(answer).startswith(REFUSED):
+                    write_json(self._file(question), answer)
                 answers[question] = answer
             verdicts |= {question: self._read(answer, labels) for question, answer in answers.items()}
             if self.unreadable > self.asked / 2:

@@ -1,8 +1,11 @@
 """Episodes with tools: the sampler's cache between turns, the tokens that are trained, and what tools may do."""
 
+import asyncio
+import socket
 import threading
 from concurrent.futures import Future
 
+import aiohttp
 import families
 import pytest
 from callers import SCHEMAS
@@ -24,6 +27,7 @@ from fairl_steps.lib.generation.backends import BuiltIn
 from fairl_steps.lib.generation.next_token import Request
 from fairl_steps.lib.probe.choice import take_shortcuts
 from fairl_steps.lib.tools.episode import check_template, tokens_after_calls
+from fairl_steps.lib.tools.toolbox import is_outage
 from fairl_steps.train.loop import StageTrainer
 
 WITH_TOOLS = {"tools": "tools.py:add", "max_turns": 4, "max_new_tokens": 48}
@@ -294,3 +298,22 @@ def test_mistakes_are_named_before_any_training(agent, changes, message):
 def test_a_template_without_tools_is_refused(agent, model):
     with pytest.raises(UserError, match="chatml_tools"):
         agent.run(model=model, inference={"i": ASKED}, until="preflight")
+
+
+def test_an_error_that_comes_from_a_lost_connection_is_an_outage():
+    with pytest.raises(aiohttp.ClientError) as caught, socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+
+        async def ask():
+            async with aiohttp.ClientSession() as session:
+                await session.get(f"http://127.0.0.1:{unheard.getsockname()[1]}")
+
+        asyncio.run(ask())
+    assert is_outage(caught.value) and not is_outage(ValueError("no such city"))
+
+
+def test_rows_that_differ_only_in_what_the_environment_gets_are_distinct_questions(agent):
+    agent.write("rows.jsonl", [{"prompt": "say 1 cat", "secret": n % 3, "answer": "1"} for n in range(4)])
+    task = {"task": "exact_match", "data": "rows", "max_new_tokens": 2}
+    agent.run(evaluation={"plain": task, "placed": task | {"environment": "tools.py:Counter"}})
+    assert [agent.read(f"evaluation/{name}/base/summary.json")["n"] for name in ("plain", "placed")] == [1, 3]

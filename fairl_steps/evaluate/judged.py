@@ -72,7 +72,7 @@ def evaluate(spec: TaskSpec, settings: JudgeTask) -> Scored:
         line | {"index": row[INDEX], "rival": rival, "score": one and one.score, "preference": one and asdict(one)}
         for (row, line), (*_, rival), one in zip(own, contests, found, strict=True)
     ]
-    questions = Questions(question_of(row) for row, _ in own[::size])
+    questions = Questions(question_of(row, settings) for row, _ in own[::size])
     questions.mark(samples, size)
     scores = questions.means_of_scored([one.score if one else None for one in found], size)
     if not (scored := [score for score in scores if score is not None]):

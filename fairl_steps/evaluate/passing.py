@@ -21,7 +21,7 @@ def passes(questions: Questions, correct: list[bool], settings: Generative) -> d
 
 def summed_up(rows: list[Row], samples: list[Row], settings: Generative, **counts: float) -> Scored:
     """`samples` holds each row's responses in turn, each with whether it is `correct`."""
-    questions, size = Questions(map(question_of, rows)), settings.samples
+    questions, size = Questions(question_of(row, settings) for row in rows), settings.samples
     questions.mark(samples, size)
     correct = [bool(sample["correct"]) for sample in samples]
     scores = questions.means([fmean(correct[start : start + size]) for start in range(0, len(samples), size)])

@@ -4,16 +4,23 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from fairl_steps.core.files import hash_value
+from fairl_steps.core.settings.tool_use import ToolUse
+from fairl_steps.lib.code.problems import INPUTS, TEST_COLUMNS
 from fairl_steps.lib.data.messages import before_reply
-from fairl_steps.lib.data.stored import REPEATS
+from fairl_steps.lib.data.stored import REPEATS, input_columns
 from fairl_steps.lib.data.values import Row
 from fairl_steps.lib.rewards.graders import reference_answer
 
 
-def question_of(row: Row) -> object:
-    """What is asked and what is expected. Other columns, such as an id, make no other question."""
+def question_of(row: Row, settings: ToolUse) -> object:
+    """What is asked and what is expected. Other columns, such as an id, make no other question.
+
+    An environment is given all of the columns, so there any of them can.
+    """
     asked = before_reply(row["messages"]) if row.get("messages") else row.get("prompt") or row.get("text")
-    return [asked, row.get("system"), row.get("tools"), reference_answer(row)]
+    tests = [row.get(name) for name in (*TEST_COLUMNS, *INPUTS) if name != "answer"]
+    given = input_columns(row) if settings.environment else None
+    return [asked, row.get("system"), row.get("tools"), reference_answer(row), tests, given]
 
 
 class Questions:

@@ -21,7 +21,7 @@ def evaluate(spec: TaskSpec, settings: RewardTask) -> Scored:
     marked = score_responses(spec, settings, rewards)
     samples = [line | {"index": row[INDEX]} | mark for row, line, mark in marked]
     marks, size = [mark for *_, mark in marked], settings.samples
-    questions = Questions(question_of(row) for row, *_ in marked[::size])
+    questions = Questions(question_of(row, settings) for row, *_ in marked[::size])
     questions.mark(samples, size)
 
     def by_question(name: str) -> list[float | None]:

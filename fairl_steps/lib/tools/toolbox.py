@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass, field
+from socket import gaierror
 from typing import Any, cast
 from urllib.error import URLError
 
@@ -35,7 +36,10 @@ def is_outage(error: BaseException) -> bool:
     status = getattr(getattr(error, "response", error), "status_code", None) or getattr(error, "status", None)
     if isinstance(status, int):
         return status >= 500 or status == 429
-    return isinstance(error, (*NO_CONNECTION, URLError))
+    # Clients such as aiohttp and openai raise errors of their own, from one of these.
+    return isinstance(error, (*NO_CONNECTION, URLError, gaierror)) or bool(
+        error.__cause__ and is_outage(error.__cause__)
+    )
 
 
 def failure_of(what: str, error: BaseException) -> Failure:

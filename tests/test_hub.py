@@ -41,6 +41,9 @@ class Hub(BaseHTTPRequestHandler):
                 ]
             }
         if found := re.fullmatch(r"/api/models/(org/\w+)/commit/main", path):
+            for line in map(json.loads, sent.splitlines()):
+                if line["key"] == "deletedFile":
+                    del self.server.repositories[found[1]][line["value"]["path"]]
             files = [line["value"] for line in map(json.loads, sent.splitlines()) if line["key"] == "file"]
             self.server.repositories[found[1]] |= {one["path"]: base64.b64decode(one["content"]) for one in files}
             return {"commitUrl": f"{url}/{found[1]}/commit/{self.server.commit}", "commitOid": self.server.commit}
@@ -191,6 +194,9 @@ def test_a_pushed_adapter_is_private_and_comes_back_as_a_model(project, hub, mon
     project.set(model="org/model", stages={"s": stage("sft", lora=True)}, export=[], evaluation=fit)
     project.set(release={"r": {"model": "s", "format": "adapter"}}).snakemake()
     assert "org/ours" in project.fairl("push", "r", "org/ours", "run.yaml")
+    hub.repositories["org/ours"] |= {"model.safetensors": b"older", "NOTES.md": b"mine"}
+    project.fairl("push", "r", "org/ours", "run.yaml")
+    assert hub.repositories["org/ours"].keys() & {"model.safetensors", "NOTES.md"} == {"NOTES.md"}
     assert hub.private["org/ours"] and "manifest.json" not in hub.repositories["org/ours"]
     assert "is public" in project.fairl("push", "r", "org/model", "run.yaml", fails=True)
     project.set(models={"theirs": "org/ours"}, evaluation={"fit": fit["fit"] | {"models": ["s", "theirs"]}}).snakemake()

@@ -10,6 +10,9 @@ from fairl_steps.core.plan.pending import is_current
 from fairl_steps.core.store.artifacts import MANIFEST
 from fairl_steps.report.jobs import SO_FAR, ReportSpec
 
+# What an earlier upload may have left, and a loader would prefer to the new weights.
+REPLACED = ["*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json", "*.gguf", "Modelfile"]
+
 
 def report_so_far(plan: Plan) -> Path:
     from fairl_steps.report.step import run
@@ -65,10 +68,17 @@ def push(source: Path, repository: str, public: bool) -> str:
     api = HfApi()
     try:
         made = api.create_repo(repository, private=not public, exist_ok=True)
-        if not public and api.model_info(made.repo_id).private is False:
+        is_private = api.model_info(made.repo_id).private
+        if not public and is_private is False:
             raise UserError(f"{made.repo_id} exists already, and is public. To upload there, add --public.")
+        if public and is_private:
+            raise UserError(f"{made.repo_id} exists already, and is private. Leave out --public, or change it there.")
         api.upload_folder(
-            repo_id=made.repo_id, folder_path=source, ignore_patterns=[MANIFEST], commit_message="Upload with fairl"
+            repo_id=made.repo_id,
+            folder_path=source,
+            ignore_patterns=[MANIFEST],
+            delete_patterns=REPLACED,
+            commit_message="Upload with fairl",
         )
     except HFValidationError as error:
         raise UserError(str(error)) from None

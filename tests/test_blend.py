@@ -9,6 +9,7 @@ from test_merge import log_probs
 from tiny import make_tokenizer, save_model
 
 from fairl_steps.core.errors import UserError
+from fairl_steps.lib.models.adapters import load_trained
 
 TRAINED = {"a": stage("sft", learning_rate=0.01), "b": stage("dpo", lora={"r": 4}, learning_rate=0.01)}
 
@@ -112,3 +113,29 @@ def test_an_adapter_without_its_base_says_so(project, model):
     assert "i_base" in project.run(model={"path": "theirs", "base": "moved"})
     with pytest.raises(UserError, match="is a whole model"):
         project.run(model={"path": model, "base": "moved"})
+
+
+@pytest.mark.slow
+def test_an_adapter_a_blend_and_a_stored_teacher_run_as_jobs_of_their_own(project, model):
+    save_adapter(model)
+    stages = {"m": {"method": "blend", "of": ["base", "theirs"]}, "s": stage("distill", teacher="m", teacher_top_k=4)}
+    project.set(models={"theirs": "theirs"}, stages=stages, export=[]).snakemake("all")
+    assert project.read("stages/s/metrics.jsonl")[-1]["loss"] > 0
+
+
+def test_an_adapter_on_the_head_counts_in_16_bit_scores_too(project):
+    model = save_model("untied", tie_word_embeddings=False)
+    theirs, task = save_adapter(model, target_modules=["lm_head"]), {"task": "loss", "data": "rows"}
+    project.run(model=model, models={"theirs": theirs}, evaluation={"e": task | {"models": "theirs"}})
+    plan = project.plan()
+    narrow = load_trained(plan.models["theirs"], plan.store.root, torch.bfloat16)
+    expected = PeftModel.from_pretrained(plain(model), theirs).merge_and_unload().lm_head.weight
+    torch.testing.assert_close(narrow.lm_head.weight.float(), expected, atol=0.01, rtol=0.02)
+
+
+def test_under_ties_a_weight_of_1_is_the_default_and_qlora_is_refused(project):
+    ties = {"method": "blend", "of": ["a", "b"], "mode": "ties"}
+    project.run(stages=TRAINED | {"usual": ties, "one": ties | {"weight": 1}})
+    assert_same_weights(project.weights("usual"), project.weights("one"))
+    with pytest.raises(UserError, match="b was trained on quantised weights"):
+        project.set(stages=TRAINED | {"b": stage("sft", lora=True, quantize="nf4"), "m": ties}).plan()

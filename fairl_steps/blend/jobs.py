@@ -49,6 +49,9 @@ class BlendModels(Step):
         members = [model_to_load(planner, member, plain=True) for member in stage.of]
         with planner.at(section, name, "of"):
             _check_alike(members)
+            if stage.mode == "ties" and (rounded := [one.name for one in members if one.quantized]):
+                found = f"{rounded[0]} was trained on quantised weights, whose rounding TIES would take for its changes"
+                raise UserError(f"{found}. Use `mode: linear`.")
         spec = planner.add(
             cls,
             BlendSpec,

@@ -20,7 +20,9 @@ class Blend(Stage):
     method: Literal["blend"]
     data: Annotated[Mixture, Untracked] = key([], "")
     of: Annotated[Names, Untracked] = key(..., "Stages or models. The last gives the chat template.", min_length=2)
-    weight: float | None = key(None, "For two models: the second's share. Default: a half, or under TIES 1.")
+    weight: float | None = key(
+        None, "The second of two models' share, by default a half. Under TIES its factor, by default 1."
+    )
     weights: list[float] | None = key(None, "One for each. Under `linear` they add up to 1. Default: all equal.")
     mode: Literal["linear", "ties"] = key(
         "linear", "`ties` keeps each model's largest changes to the base, and averages those whose signs agree."
@@ -34,7 +36,7 @@ class Blend(Stage):
     @property
     def factors(self) -> list[float]:
         if self.weight is not None:
-            return [1 - self.weight, self.weight]
+            return [1 - self.weight if self.mode == "linear" else 1.0, self.weight]
         return self.weights or [1 / len(self.of) if self.mode == "linear" else 1.0] * len(self.of)
 
     @model_validator(mode="after")

@@ -18,7 +18,7 @@ from fairl_steps.lib.models.loading import load_chat, load_config, plain_folder
 from fairl_steps.lib.models.saving import check_weights, save_tokenizer
 from fairl_steps.lib.models.shards import StoredWeights, write_tensors
 from fairl_steps.lib.scores.findings import Result
-from fairl_steps.release.card import release_card
+from fairl_steps.release.card import release_card, rounding_note
 from fairl_steps.release.check import check_release
 from fairl_steps.release.gguf import write_gguf
 from fairl_steps.release.jobs import ReleaseSpec
@@ -58,7 +58,9 @@ def _write_adapter(spec: ReleaseSpec, folder: Path) -> int:
             "task_type": "CAUSAL_LM",
             "target_modules": sorted(updates),
         }
-        config["fan_in_fan_out"] = read_json(chain.adapters[0][0] / "adapter/adapter_config.json")["fan_in_fan_out"]
+        config["fan_in_fan_out"] = read_json(chain.adapters[0][0] / "adapter/adapter_config.json").get(
+            "fan_in_fan_out", False
+        )
     else:
         fix = "Release it as safetensors."
         raise UserError(f"{spec.where}: its adapters hold more than low-rank updates, and cannot be made one. {fix}")
@@ -103,6 +105,8 @@ def run(spec: ReleaseSpec) -> dict[str, Any]:
         )
         for task, (own, source) in spec.results.items()
     ]
+    if rounding := rounding_note(spec):
+        warn(f"{rounding} `format: adapter` keeps all of it, and `check` scores what is left.")
     for check in checks:
         (say if check["passed"] else warn)(check["message"])
     write_json(spec.output / "check.json", checks)

@@ -42,4 +42,6 @@ def load_checkpoint(spec: TrainSpec, folder: Path, dtype: torch.dtype) -> PreTra
         raise UserError(f"{folder} has just been replaced by a later checkpoint. Try again.") from None
     for name, weight in wanted.items():
         weight.copy_(saved[name])
-    return (adapters.unloaded(whole.merge_and_unload()) if lora and not stage.quantize else model).eval()
+    adapters.expose_head_bias(model)
+    is_exact = dtype == torch.float32 and not stage.quantize
+    return (adapters.unloaded(whole.merge_and_unload()) if lora and is_exact else model).eval()

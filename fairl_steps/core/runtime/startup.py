@@ -37,7 +37,8 @@ def import_step(spec: Spec) -> None:
     # These imports make millions of objects that live for good, among which there is no garbage to look for.
     gc.disable()
     pkgutil.resolve_name(STEPS[spec.step].implementation)
-    if spec.models() and isinstance(settings := dict(spec).get("settings"), Stage | Evaluation):
+    settings = dict(spec).get("settings")
+    if spec.models() and isinstance(settings, Stage | Evaluation) and spec.step in ("train", "evaluate"):
         pkgutil.resolve_name(settings.implementation)
     gc.freeze()
     gc.enable()

@@ -3,18 +3,22 @@
 import contextlib
 import re
 import secrets
+import signal
+import sys
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.cli.serve import Serve
 from transformers.cli.serving import server
 
+from fairl_steps.core.progress import warn
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.data.chat_template import QUESTION
@@ -51,6 +55,10 @@ def _with_key(app: FastAPI, key: str | None) -> FastAPI:
 
 
 def _write(model: PreTrainedModel, source: ModelRef, chat: Chat, folder: Path) -> None:
+    if source.stage and model.dtype != torch.float32:
+        warn(
+            "the server takes merged 16-bit weights, which round an adapter's update. A release's `check` scores that."
+        )
     vars(model.config).pop("quantization_config", None)
     model.hf_quantizer = None
     model.generation_config = GenerationConfig(eos_token_id=chat.stops, pad_token_id=chat.tokenizer.pad_token_id)
@@ -64,6 +72,7 @@ def serve(
     load: Callable[[], PreTrainedModel], source: ModelRef, chat: Chat, host: str, port: int, key: str | None
 ) -> None:
     """Until it is stopped. The server reads only folders, and takes a folder's name for the model's."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # So that the copy of the weights is removed.
     with tempfile.TemporaryDirectory(prefix="fairl-serve-") as temporary:
         _write(load(), source, chat, Path(temporary, source.name))
         build = server.build_server

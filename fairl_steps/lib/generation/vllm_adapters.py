@@ -38,9 +38,10 @@ def read_chain(chain: Lineage) -> LowRank:
             read_json(folder / "adapter/adapter_config.json"),
             load_file(folder / "adapter/adapter_model.safetensors"),
         )
-        if config["rank_pattern"] or not all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in weights):
+        is_uneven = config.get("rank_pattern") or config.get("alpha_pattern")
+        if is_uneven or not all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in weights):
             return {}
-        scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config["use_rslora"] else config["r"])
+        scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
         for layer in {name.rpartition(".lora_")[0] for name in weights}:
             down, up = (weights[f"{layer}.lora_{side}.weight"].float() for side in "AB")
             updates.setdefault(layer.removeprefix(PREFIX), []).append((down, up * scale))

@@ -168,8 +168,10 @@ def freeze_adapter(model: PreTrainedModel, folder: Path, manifest: Manifest) -> 
     adapted = attach(model, folder, manifest)
     merged = 0
     for layer in [module for module in adapted.modules() if isinstance(module, LoraLayer)]:
-        # PEFT adapts experts and routers as bare parameters, whose modules are no linear layers.
-        if "default" in layer.lora_A and not (isinstance(layer, ParamWrapper) or layer.lora_variant):
+        # PEFT adapts experts and routers as bare parameters, whose modules are no linear layers. And scoring reads
+        # the head's weight without calling the head, so a hook on it would be passed over.
+        is_called = not isinstance(layer, ParamWrapper) and layer is not model.get_output_embeddings()
+        if "default" in layer.lora_A and is_called and not layer.lora_variant:
             update = FrozenUpdate(
                 layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
             )

@@ -8,6 +8,8 @@ from project import ROOT, sample_rows, stage
 from test_reading import prepared
 
 from fairl_steps.core.errors import UserError
+from fairl_steps.core.settings.sources import Data
+from fairl_steps.lib.data.roles import Converter
 from fairl_steps.lib.data.shapes import FURTHER_SHAPES, SHAPES
 
 
@@ -194,3 +196,15 @@ def test_the_split_is_seeded_and_keeps_prompts_and_groups_on_one_side(project):
     assert 15 <= len(held) <= 18
     for column in ("prompt", "topic"):
         assert not {row[column] for row in held} & {row[column] for row in kept}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Hi", "answer": "1", "output": "for a reward"},
+        {"prompt": "Hi", "output": [1, 2]},
+        {"prompt": "Hi", "functions": ["sorted"]},
+    ],
+)
+def test_a_column_for_rewards_is_not_taken_for_a_reply_or_for_tools(row):
+    assert Converter(Data(path="rows.jsonl"))(row) == row

@@ -7,12 +7,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from fairl_steps.lib.data.stored import RAW
+
 # Larger files are not searched at every plan, and count as changed.
 MOST_BYTES = 256 << 20
 # Columns that version 1 passed on without acting on them.
 NEWLY_READ = re.compile(
     "tools?|functions|test_list|rejected_.*|kto_tag|system_prompt|chat_template_kwargs|enable_thinking|images?|videos?|audios?"
 )
+NEW_COMPLETIONS = {"output", "generation", "revision", "response", "solution"}
 # In a column of JSON: tool calls, masks of turns, refusals, binary values and carriage returns.
 IN_JSON = r""""(tool\w*|function\w*|observation|loss\w*|train\w*|weight|refusal)"|<bytes>|\\r"""
 IN_TEXT = "\r|<bytes>"
@@ -22,6 +25,9 @@ def _holds_a_mark(file: Path) -> bool:
     parquet = pq.ParquetFile(file)
     size = sum(parquet.metadata.row_group(number).total_byte_size for number in range(parquet.num_row_groups))
     if size > MOST_BYTES or any(map(NEWLY_READ.fullmatch, parquet.schema_arrow.names)):
+        return True
+    names = set(parquet.schema_arrow.names)
+    if (names & NEW_COMPLETIONS and not names & {"completion", "answer"}) or {"input", "chosen", RAW} <= names:
         return True
     for batch in parquet.iter_batches():
         for column in batch.columns:

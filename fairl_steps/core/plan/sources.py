@@ -21,7 +21,7 @@ from fairl_steps.core.plan.model_folders import FormerContents, decisive_files
 from fairl_steps.core.plan.pins import Pins, snapshot_folder
 from fairl_steps.core.plan.text_hashes import OTHER_SAVINGS, PLAIN, text_hash
 from fairl_steps.core.settings.config import Config
-from fairl_steps.core.settings.formats import format_of
+from fairl_steps.core.settings.formats import ARCHIVES, format_of
 from fairl_steps.core.settings.services import Service, expand, without_credentials
 from fairl_steps.core.settings.sources import Model
 from fairl_steps.core.specs import Pretrained, Source
@@ -142,6 +142,8 @@ class Sources:
         elif path.is_dir():
             everything = [file for file in files_under(path) if file.stem.lower() not in ("readme", "license")]
             files = [file for file in everything if format_of(file)]
+            # Beside other data, such a file tends to be its archive.
+            files = [file for file in files if file.suffix.lower() not in ARCHIVES] or files
             files = files if whole_folder else _of_split(files, path, split)
             skipped = [str(file.relative_to(path)) for file in sorted(set(everything) - set(files))]
         elif glob.has_magic(location):

@@ -15,7 +15,8 @@ FORMATS = {
     ".xlsx": "xlsx",
     ".txt": "text",
 }
-COMPRESSED = (".gz", ".zst", ".bz2", ".xz")
+ARCHIVES = (".zst", ".bz2", ".xz")
+COMPRESSED = (".gz", *ARCHIVES)
 TEXT_FORMATS = ("json", "csv", "tsv", "text")
 
 

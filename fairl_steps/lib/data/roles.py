@@ -50,6 +50,15 @@ class Watched(dict[str, Any]):
         return super().get(name, default)
 
 
+def _aliases_for(row: Row) -> dict[str, str]:
+    """A column `functions` that holds something other than tools, such as code, stays a plain one."""
+    try:
+        to_tools(row.get("functions") or [])
+    except UserError:
+        return {name: role for name, role in ALIASES.items() if role != "tools"}
+    return ALIASES
+
+
 class Converter:
     """Converts one dataset's rows. The first row decides the shape."""
 
@@ -65,6 +74,7 @@ class Converter:
         self.named = [*fields, *settings.columns.values(), *filter(None, [settings.group])]
         self.respell = Spelling([*self.named, *ROLES, *sorted(SHAPE_COLUMNS)])
         self.shape: Shape | None = None
+        self.aliases: dict[str, str] = {}
         self.answer_type: type | None = None
         # The columns that no role has been made of, in the order in which they were met.
         self.unused: dict[str, None] = {}
@@ -78,7 +88,8 @@ class Converter:
         complete = complete or (
             "prompt" in self.mapped and [shape.columns for shape in fits] == [{"chosen", "rejected"}]
         )
-        if not self.mapped & EXCLUDES.keys() and (further := further_shape(row, fits)):
+        further = None if self.mapped & EXCLUDES.keys() else further_shape(row, fits)
+        if further and (not fits or self._reads_better(further, row)):
             return further
         if len(fits) == 1 and not complete and not (fits[0].last_resort and self.mapped & EXCLUDES.keys()):
             return fits[0]
@@ -90,6 +101,16 @@ class Converter:
             raise UserError(f"this row can be read as {readings}. Say which columns to use, as in {example}.")
         found = ", ".join(brief(name, 30) for name in row)
         raise UserError(f"the columns {found} fit no known shape. Say which is which, as in {example}.")
+
+    def _reads_better(self, further: Shape, row: Row) -> bool:
+        """Not if its added column is no text, or would displace the row's `answer`: then that is one for rewards."""
+        try:
+            roles = self._normalized(further.roles(Watched(row)))
+        except Dropped:
+            return True
+        except UserError:
+            return False
+        return not ("completion" in roles and "answer" in row)
 
     def as_named(self, row: Row) -> Row:
         """A respelled row, with its columns also under the user's own spellings."""
@@ -112,8 +133,9 @@ class Converter:
                 f"'{missing[0]}' is missing. The first row has the shape {self.shape.name}; this has {have}."
             )
         extras = EXTRAS if self.settings.roles is None else ()
-        aliases = {} if self.mapped or self.system or not extras else ALIASES
-        roles = {role: row[name] for name, role in aliases.items() if name in row and role not in row}
+        if first and extras and not (self.mapped or self.system):
+            self.aliases = _aliases_for(Watched(read))
+        roles = {role: row[name] for name, role in self.aliases.items() if name in row and role not in row}
         roles |= {role: row[role] for role in extras if role in row} | self.shape.roles(row)
         ruled_out = {name for role in self.mapped for name in EXCLUDES.get(role, ())}
         roles = {name: value for name, value in roles.items() if name not in ruled_out}

@@ -1,6 +1,7 @@
 """A project that the release 225df8d ran opens whole today. `released/make.py` says how its archive was made."""
 
 import json
+import shutil
 import tarfile
 import zipfile
 from pathlib import Path
@@ -135,3 +136,8 @@ def test_wrappers_get_their_towers_back_from_a_new_merge_and_train_nothing(relea
         assert project.read(f"evaluation/fit/{name}/summary.json")["loss"] == pytest.approx(losses[name], abs=1e-5)
     whole, trained = load_file(project.path("models/qwen35-full/model.safetensors")), project.weights("qwen35-full")
     assert all(whole[key].equal(weight) for key, weight in trained.items())
+
+
+def test_rows_that_were_deleted_are_prepared_again_and_nothing_is_retrained(released):
+    shutil.rmtree(released.path("data/rows").resolve())
+    assert released.run() == ["prepare_rows"]

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
 from fairl_steps.core.errors import UserError
+from fairl_steps.core.files import read_json_or
 from fairl_steps.core.plan.fingerprint import VERSIONS, fingerprint
 from fairl_steps.core.plan.graph import Job, Plan
 from fairl_steps.core.plan.sources import Sources, function_file
@@ -140,6 +142,11 @@ class Planner:
         self.add_target(name, [artifact], *key)
         return spec
 
+    @cached_property
+    def _stored_parents(self) -> set[str]:
+        manifests = (read_json_or(file, {}) for file in self.plan.store.root.glob(f"*/{MANIFEST}"))
+        return {parent for manifest in manifests for parent in manifest.get("parents", ())}
+
     def _keep_older_result(
         self,
         step: type[Step],
@@ -159,6 +166,9 @@ class Planner:
                     update={"version": version, "id": fingerprint(kind, version, ingredients | former)}
                 )
                 if not _has_begun(older):
+                    if older.id in self._stored_parents:  # It is made again, and what came of it may then stay.
+                        spec.version, spec.id = older.version, older.id
+                        return False
                     continue
                 # Version 1 did not note which server a variable led to.
                 outdated = bool(spec.servers) or _lost_trained_layers(older) or step.is_changed_by_fixes(older)

@@ -160,6 +160,9 @@ def test_compare_pairs_two_experiments_on_their_stored_answers(project):
         "fairl_steps.rewards.built_in:tag_count",
         "fairl_steps.models.serving:in_parts",
         "fairl_steps.data.values:Dropped",
+        "fairl_steps.data.held_out:held_out_sequences",
+        "fairl_steps.errors:UserError",
+        "fairl_steps.models.likelihood:log_likelihoods",
     ],
 )
 def test_an_import_path_of_the_first_release_still_works(name):

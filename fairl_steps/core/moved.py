@@ -8,7 +8,11 @@ from types import ModuleType
 
 # Each old module, with the modules that now hold its names. A package holds none itself.
 MOVED = {
+    "errors": ["core.errors"],
+    "files": ["core.files"],
+    "progress": ["core.progress"],
     "settings": [],
+    "settings.sources": ["core.settings.sources"],
     "settings.base": ["core.settings.base"],
     "settings.methods": ["core.settings.training", "core.settings.rl", "train.methods"],
     "settings.rewards": ["core.settings.rewards", "lib.rewards.kinds"],
@@ -16,8 +20,12 @@ MOVED = {
     "settings.tasks": ["core.settings.tasks", "evaluate.tasks"],
     "settings.training": ["core.settings.training"],
     "data": [],
-    "data.values": ["lib.data.values"],
+    **{f"data.{name}": [f"lib.data.{name}"] for name in ("chat", "examples", "messages", "stored", "values")},
+    "data.held_out": ["evaluate.held_out"],
     "models": [],
+    "models.forward": ["lib.prefix.forward"],
+    "models.likelihood": ["lib.prefix.likelihood"],
+    "models.loading": ["lib.models.loading"],
     "models.serving": ["infer.task_runtime", "lib.parts"],
     "rewards": [],
     "rewards.base": ["lib.rewards.base"],

@@ -56,6 +56,7 @@ def test_the_whole_pipeline_runs_on_two_nodes_and_outlives_one_of_them(project):
         subprocess.run([RAY, "job", "stop", wait_for(lambda: read("sft-3"), 600)], check=True)
         wait_for(Path("dpo-4").exists, 600)
         os.kill(raylets()[-1], signal.SIGKILL)
+        wait_for(lambda: "of the job was lost" in project.logs(), 120)
         Path("release").touch()
         add_node("--address=127.0.1.1:6379")
         output = finish(run, project)

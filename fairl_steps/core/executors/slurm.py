@@ -12,6 +12,7 @@ from typing import cast
 from fairl_steps.core.errors import Outage
 from fairl_steps.core.executors.base import Reservation
 from fairl_steps.core.executors.cluster import Cluster
+from fairl_steps.core.executors.slurm_states import without_filters
 from fairl_steps.core.runtime.gpus import output_of
 from fairl_steps.core.runtime.layout import seconds_of, wanted_gpus
 from fairl_steps.core.specs import Spec
@@ -75,8 +76,8 @@ def live_jobs(ids: set[str], rules: set[str] | None = None) -> list[str]:
     """Those of `ids` that Slurm still holds, and that run one of `rules`, if any are given."""
     if not ids or shutil.which("squeue") is None:
         return []
-    query = ["squeue", "--noheader", f"--user={getpass.getuser()}", "--format=%i|%k"]
-    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    query = ["squeue", "--all", "--noheader", f"--user={getpass.getuser()}", "--format=%i|%k"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False, env=without_filters())
     if answer.returncode:
         cause = " ".join(answer.stderr.split()) or f"status {answer.returncode}"
         raise Outage(f"squeue failed ({cause}), so an earlier run's jobs may still be queued. Try again later.")

@@ -1,6 +1,7 @@
 """What Slurm says of submitted jobs, and what that means for them."""
 
 import getpass
+import os
 import re
 import subprocess
 from dataclasses import dataclass
@@ -24,8 +25,10 @@ FORGOTTEN = Ending("killed", "The job ended without a result, and Slurm no longe
 # Reasons for which a queued job waits for good.
 NEVER_STARTS = re.compile(
     "Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid|NotAllowed|PerJob|PerNode|QOSMin|"
-    "JobHeldAdmin|[Rr]equeued.held|MaxRequeue|ReservationDeleted"
+    "JobHeldAdmin|ReservationDeleted"
 )
+# Reasons for which Slurm holds a job after a node has failed to launch it. A new job would run.
+HELD_AFTER_A_FAILURE = re.compile("[Rr]equeued.held|MaxRequeue")
 # Refusals of sbatch that pass by themselves.
 QUEUE_IS_FULL = re.compile("MaxSubmit|SubmitJob|temporarily un|queue full")
 CONTROLLER_IS_DOWN = re.compile("Unable to contact|timed out|Connection refused|standby mode|Zero Bytes")
@@ -38,13 +41,28 @@ class State:
     nodes: str = ""
 
 
+def without_filters() -> dict[str, str]:
+    """The environment for squeue, since variables such as SQUEUE_PARTITION would hide jobs."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+
+
 def queue(clusters: set[str], *options: str) -> dict[str, State]:
     """The user's jobs by their ids. Raises `Outage` if the controller does not answer."""
-    query = ["squeue", "--noheader", "--array", f"--user={getpass.getuser()}", "--format=%i|%T|%r|%N", *options]
+    query = [
+        "squeue",
+        "--all",
+        "--noheader",
+        "--array",
+        f"--user={getpass.getuser()}",
+        "--format=%i|%T|%r|%N",
+        *options,
+    ]
     found: dict[str, Any] = {}
     for where in [[], *([f"--clusters={name}"] for name in clusters)]:
         try:
-            answer = subprocess.run([*query, *where], capture_output=True, text=True, timeout=120, check=True)
+            answer = subprocess.run(
+                [*query, *where], capture_output=True, text=True, timeout=120, check=True, env=without_filters()
+            )
         except subprocess.SubprocessError as error:
             cause = " ".join(str(getattr(error, "stderr", None) or "no answer").split())
             raise Outage(f"squeue failed ({cause})") from None

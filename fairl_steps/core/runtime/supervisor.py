@@ -111,9 +111,9 @@ def _build(spec: Spec, run_workers: Callable[[], Cause | None]) -> float:
         write_json(clock, seconds)
     # When one rank fails the others lose it or are stopped, so the first record tells the cause.
     records = sorted(map(read_json, spec.work.glob("failure-*.json")), key=lambda record: record["time"])
-    own = records and not (
-        cause in ("memory", "time", "interrupted") and records[0]["cause"] in ("killed", "interrupted")
-    )
+    # A worker whose own child was killed for memory sees only a broken pool, or a server that is gone.
+    symptoms = ("killed", "interrupted", *(("crash", "outage") if cause == "memory" else ()))
+    own = records and not (cause in ("memory", "time", "interrupted") and records[0]["cause"] in symptoms)
     failure = Failure(records[0]["message"] if own else SEEN_FROM_OUTSIDE[cause])
     failure.cause = records[0]["cause"] if own else cause
     with suppress(OSError):

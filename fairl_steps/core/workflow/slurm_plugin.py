@@ -151,6 +151,10 @@ class PatientExecutor(Executor):
                 self._failed_nodes.add(state.nodes)
             self._fail(info, ENDINGS[state.name])
             return True
+        if state.name == "PENDING" and slurm_states.HELD_AFTER_A_FAILURE.search(state.reason):
+            output_of("scancel", job)
+            self._fail(info, Ending("killed", f"A node could not launch the job ({state.reason})."))
+            return True
         if state.name != "PENDING" or not slurm_states.NEVER_STARTS.search(state.reason):
             self.stuck_since.pop(job, None)
         elif time.monotonic() - self.stuck_since.setdefault(job, time.monotonic()) > SETTLED:

@@ -38,7 +38,7 @@ def served(spec: TaskSpec, settings: Sampling, stops: list[int], longest: int) -
     if model.merged:
         warn_of_rounding(model, spec.store, dtype)
         engine.folder = plain_folder(model, spec.store)
-    elif vllm_adapters.can_be_served(config, updates) and not published_format(config):
+    elif vllm_adapters.can_be_served(config, updates, dtype) and not published_format(config):
         engine.lora_rank = vllm_adapters.rank_of(updates)
         vllm_adapters.write_adapter(updates, spec.work / "adapter")
     elif chain.adapters:

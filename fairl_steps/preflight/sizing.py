@@ -9,10 +9,8 @@ from fairl_steps.core.files import write_json
 from fairl_steps.core.runtime.layout import wanted_gpus
 from fairl_steps.core.settings.rl import Rl
 from fairl_steps.core.settings.tasks import Generative
-from fairl_steps.core.specs import ModelRef, Needs, Spec
+from fairl_steps.core.specs import Needs, Spec
 from fairl_steps.infer.jobs import TaskSpec
-from fairl_steps.lib.models.classes import has_score_head, without_weights
-from fairl_steps.lib.models.loading import load_config
 from fairl_steps.lib.models.quantization import published_format
 from fairl_steps.preflight.gpu_memory import Gpu
 from fairl_steps.train import estimates
@@ -24,19 +22,10 @@ from fairl_steps.train.stage_data import StageData
 GIB_PER_MINUTE = 10
 
 
-def architecture(model: ModelRef) -> PreTrainedModel:
-    config = load_config(model)
-    return without_weights(config, has_score_head(config), model.root.trust_remote_code)
-
-
 def weights_gib(model: PreTrainedModel) -> float:
     """As it is run, in bf16 or in the format that it was published in."""
     width = {None: 2, "fp8": 1, "int8": 1}.get(published_format(model.config), 0.5)
     return width * estimates.parameters_in(model) / GIB
-
-
-def helper_parameters(spec: Spec) -> int:
-    return sum(estimates.parameters_in(architecture(helper)) for helper in spec.helpers.values())
 
 
 def _record(spec: Spec, host_gib: float, gpu_hours: float, loaded_gib: float) -> None:

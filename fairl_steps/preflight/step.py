@@ -40,7 +40,7 @@ from fairl_steps.preflight.teachers import check_teacher
 from fairl_steps.preflight.trainer_arguments import check_trainer_arguments
 from fairl_steps.release.jobs import ReleaseSpec
 from fairl_steps.score.jobs import ScoreSpec
-from fairl_steps.train.estimates import estimate
+from fairl_steps.train.estimates import architecture, estimate, parameters_of_helpers
 from fairl_steps.train.jobs import TrainSpec
 from fairl_steps.train.methods.distill import Distill
 from fairl_steps.train.stage_data import load_stage_data
@@ -99,7 +99,7 @@ def check_stage(spec: TrainSpec, has_rows: bool, preflight: PreflightSpec) -> di
         findings += stages.check_weights_format(spec, model)
         stages.add_adapter(spec, model)
         longest, recompute = data.longest if data else 0, stage.gradient_checkpointing is not False
-        sized = partial(estimate, spec, model, longest, recompute, helper_parameters=sizing.helper_parameters(spec))
+        sized = partial(estimate, spec, model, longest, recompute, helper_parameters=parameters_of_helpers(spec))
         sizes, gpu = sized(spec.resources), gpu_to_run_on(preflight.site)
         findings += check_gpu_memory(spec, model, sized, gpu)
     mistakes.raise_all()
@@ -179,7 +179,7 @@ def check_task(spec: TaskSpec, has_rows: bool, preflight: PreflightSpec) -> dict
     if isinstance(model, ModelRef):
         summary, rows, longest = _describe_prompts(spec, model)
         if not (spec.responses or spec.llama_cpp):
-            empty, gpu = sizing.architecture(model), gpu_to_run_on(preflight.site)
+            empty, gpu = architecture(model), gpu_to_run_on(preflight.site)
             length = longest + (settings.max_new_tokens if isinstance(settings, Generative) else 0)
             findings += check_task_memory(spec, empty, sizing.weights_gib(empty), length, gpu)
             for alike in (task for task in preflight.tasks if _kind_of(task) == _kind_of(spec)):

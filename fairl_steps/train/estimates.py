@@ -7,8 +7,11 @@ from transformers import PreTrainedModel
 
 from fairl_steps.core.settings.resources import Resources
 from fairl_steps.core.settings.rl import Rl
+from fairl_steps.core.specs import ModelRef, Spec
 from fairl_steps.lib.generation.vllm_sizing import cache_bytes_per_token
 from fairl_steps.lib.models.by_layer import layers_of
+from fairl_steps.lib.models.classes import has_score_head, without_weights
+from fairl_steps.lib.models.loading import load_config
 from fairl_steps.lib.models.lora_targets import expert_weights
 from fairl_steps.lib.models.quantization import is_packed, published_format
 from fairl_steps.train.jobs import TrainSpec
@@ -48,6 +51,16 @@ def parameters_in(module: nn.Module, only_trained: bool = False) -> int:
     packed = {layer.weight: layer.in_features * layer.out_features for layer in layers}
     weights = (weight for weight in module.parameters() if weight.requires_grad or not only_trained)
     return sum(packed.get(weight) or vars(weight).get("ds_numel", weight.numel()) for weight in weights)
+
+
+def architecture(model: ModelRef) -> PreTrainedModel:
+    config = load_config(model)
+    return without_weights(config, has_score_head(config), model.root.trust_remote_code)
+
+
+def parameters_of_helpers(spec: Spec) -> int:
+    """Of its reward models, judges and teacher."""
+    return sum(parameters_in(architecture(helper)) for helper in spec.helpers.values())
 
 
 def estimate(

@@ -26,7 +26,7 @@ from fairl_steps.lib.models.loading import load_config, plain_folder
 from fairl_steps.lib.models.quantization import published_format
 from fairl_steps.lib.models.shards import write_shards
 from fairl_steps.lib.models.whole_weights import low_rank_updates, whole_weights
-from fairl_steps.train.estimates import estimate
+from fairl_steps.train.estimates import estimate, parameters_of_helpers
 from fairl_steps.train.methods import Grpo
 from fairl_steps.train.setup import Setup
 
@@ -87,10 +87,10 @@ class VllmRollouts:
 
     def _sized(self, engine: Engine, gpus: int) -> None:
         setup, options = self.setup, self.setup.stage.trainer
-        sizes, total = (
-            estimate(setup.spec, setup.model, 0, True),
-            torch.cuda.get_device_properties(0).total_memory / 2**30,
-        )
+        fitted = self.layout.model_dump(include={"nodes", "processes", "rollout_gpus", "strategy"})
+        resources = setup.spec.resources.model_copy(update=fitted)
+        sizes = estimate(setup.spec, setup.model, 0, True, resources, parameters_of_helpers(setup.spec))
+        total = torch.cuda.get_device_properties(0).total_memory / 2**30
         if not self.layout.rollout_gpus:
             engine.sleeps = options.get("vllm_enable_sleep_mode", True)
             engine.share = min(0.85, sizes.room_for_vllm(total, engine.sleeps) / total)
@@ -115,7 +115,7 @@ class VllmRollouts:
         engine = Engine(self.weights, str(self.dtype).removeprefix("torch."), length, spec.start.root.trust_remote_code)
         engine.processed_log_probs = is_corrected(setup.stage)
         engine.others = [f"--model-impl={options['vllm_model_impl']}"] if "vllm_model_impl" in options else []
-        if vllm_adapters.can_be_served(setup.model.config, updates):
+        if vllm_adapters.can_be_served(setup.model.config, updates, self.dtype):
             engine.lora_rank = vllm_adapters.rank_of(updates)
         if engine.lora_rank and not (setup.stage.quantize or published_format(load_config(spec.start))):
             engine.folder = plain_folder(spec.start, spec.store)

@@ -114,7 +114,8 @@ class Server:
         except httpx.TransportError as error:
             raise Outage(f"the vLLM server has stopped ({type(error).__name__}). The job's log says why.") from None
         if not response.is_success:
-            raise Failure(f"vLLM answered {path} with HTTP {response.status_code}: {response.text[:300]}")
+            kind = Outage if response.is_server_error else Failure
+            raise kind(f"vLLM answered {path} with HTTP {response.status_code}: {response.text[:300]}")
         return response
 
 
@@ -169,6 +170,8 @@ class Servers(ServedBackend):
         server = self.replicas[request.seed[-1] % len(self.replicas)]
         answer = server.post("/v1/completions", body | {"prompt": request.prompt, "seed": int(seed)}).json()
         choices = sorted(answer["choices"], key=lambda choice: choice["index"])
+        if any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
+            raise Outage("vLLM gave up a reply before its end, as it does when it is told to stop.")
         made = [Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
         return made * (replies // len(made))
 

@@ -24,7 +24,9 @@ def rank_of(updates: LowRank) -> int:
     return max(sum(len(down) for down, _ in pairs) for pairs in updates.values())
 
 
-def can_be_served(config: PreTrainedConfig, updates: LowRank) -> bool:
+def can_be_served(config: PreTrainedConfig, updates: LowRank, dtype: torch.dtype) -> bool:
+    if dtype == torch.float32 and torch.cuda.is_available():  # vLLM's LoRA kernels for GPUs take only 16 bits.
+        return False
     is_plain = not (is_wrapper(config) or has_experts(config) or carries_state(config))
     names = {name.rpartition(".")[2] for name in updates}
     return is_plain and bool(names) and names <= SERVED and rank_of(updates) <= LORA_RANKS[-1]

@@ -2,11 +2,10 @@
 
 from fairl_steps.core.plan.planner import Planner, identity
 from fairl_steps.core.settings.resources import DefaultResources, Resources
-from fairl_steps.core.settings.training import Overlong
+from fairl_steps.core.settings.training import Overlong, Stage
 from fairl_steps.core.specs import DataRef, ModelRef, Record, Spec
 from fairl_steps.core.step import STEPS, Step
 from fairl_steps.merge.jobs import model_to_load
-from fairl_steps.train.methods.distill import Distill
 
 
 class Teaching(Record):
@@ -42,13 +41,9 @@ class Teach(Step):
     leads_to_models = True
 
 
-def add_teaching(planner: Planner, name: str, stage: Distill) -> list[TeachSpec]:
+def add_teaching(planner: Planner, name: str, stage: Stage, teacher_name: str, teaching: Teaching) -> list[TeachSpec]:
     """The student is no ingredient, so a sweep over students shares these jobs."""
-    if not stage.teacher_top_k:
-        return []
-    own = stage.model_dump(include={"temperature", "max_length", "overlong"})
-    teaching = Teaching(top_k=stage.teacher_top_k, quantize=stage.teacher_quantize, **own)
-    teacher = model_to_load(planner, stage.teacher)
+    teacher = model_to_load(planner, teacher_name)
     return [
         planner.add(
             Teach,

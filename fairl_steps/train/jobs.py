@@ -15,7 +15,7 @@ from fairl_steps.core.settings.training import AnyStage, Stage
 from fairl_steps.core.specs import DataRef, ModelNote, ModelRef, Spec
 from fairl_steps.core.step import STEPS, Step
 from fairl_steps.merge.jobs import helpers_to_load, model_to_load
-from fairl_steps.teach.jobs import add_teaching
+from fairl_steps.teach.jobs import Teaching, TeachSpec, add_teaching
 from fairl_steps.train.deepspeed_file import read_deepspeed
 from fairl_steps.train.methods.distill import Distill
 
@@ -115,6 +115,14 @@ def _former_settings(stage: Stage, released: Stage | None) -> list[dict[str, obj
     return [{"settings": form | {"trainer": form.get("trainer", {}) | sizing}} for form in map(tracked, forms)]
 
 
+def _teaching_jobs(planner: Planner, name: str, stage: Distill) -> list[TeachSpec]:
+    if not stage.teacher_top_k:
+        return []
+    own = stage.model_dump(include={"temperature", "max_length", "overlong"})
+    teaching = Teaching(top_k=stage.teacher_top_k, quantize=stage.teacher_quantize, **own)
+    return add_teaching(planner, name, stage, stage.teacher, teaching)
+
+
 @STEPS.register
 class Train(Step):
     name = "train"
@@ -173,7 +181,7 @@ class Train(Step):
         seed = config.seed if stage.seed is None else stage.seed
         rewards, files = planner.rewards(stage.all_rewards(), *key)
         tools, tool_files = planner.tools(stage, *key)
-        taught = add_teaching(planner, name, stage) if isinstance(stage, Distill) else []
+        taught = _teaching_jobs(planner, name, stage) if isinstance(stage, Distill) else []
         critic, released = stage.critic_source, _as_first_released(stage)
         ingredients: dict[str, object] = {
             "settings": stage,

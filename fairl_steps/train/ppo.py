@@ -72,6 +72,8 @@ class PpoTrainer(RlTrainer[Ppo]):
 
     @override
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        if self.optimizer is not None:  # Under DeepSpeed it is asked for twice.
+            return self.optimizer
         optimizer, stage = super().create_optimizer(model), self.stage
         if self.has_critic:
             rate = stage.critic_learning_rate or 10 * stage.peak_learning_rate

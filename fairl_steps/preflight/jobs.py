@@ -76,7 +76,9 @@ class Preflight(Step):
         remade = {artifact for artifact in pending if isinstance(plan.jobs[artifact].spec, PrepareSpec)}
         again = cls.name in forced or bool(remade.difference(later))
         first = _check_of(plan, "preflight", [job.spec for job in guarded], later, again)
-        needs = {need: None for job in guarded for need in job.needs if need in inputs and need not in later}
+        # An adapter's download may hold the tokenizer.
+        reading = guarded + [job for job in plan.jobs.values() if job.spec.step == "adopt"]
+        needs = {need: None for job in reading for need in job.needs if need in inputs and need not in later}
         # The plan's jobs are put in a new order, so that each check stands before the jobs that it guards.
         jobs = {artifact: job for artifact, job in inputs.items() if artifact not in later}
         jobs[first.id] = Job(first, list(needs), wanted=False)

@@ -83,6 +83,11 @@ class DistillTrainer(SamplingTrainer[Distill, Lesson], SFTTrainer):
             own = OutputHead.of(self.teacher_model)
             # A copy, which stays where it is when the teacher is offloaded or sharded again.
             head = OutputHead(whole(own.weight), None if own.bias is None else whole(own.bias), own.scale, own.softcap)
+        if self.setup.layout.strategy == "zero3":  # TRL asks any head under it whether it has to be gathered.
+            from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+            for weight in (one for one in (head.weight, head.bias) if one is not None):
+                vars(weight)["ds_status"] = ZeroParamStatus.AVAILABLE
         for batch, theirs in zip(batches, states, strict=True):
             batch.loss = partial(
                 self._loss, partial(full_divergence, teacher=head, teacher_states=theirs.to(head.weight.dtype))

@@ -9,6 +9,7 @@ from peft.tuners.lora import Linear, LoraLayer
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightTransform
 
 from fairl_steps.core.specs import ModelRef
 from fairl_steps.lib.models.adapters import Lineage, Rounding, attach, with_update, without_lora
@@ -85,6 +86,14 @@ def _merged(weight: Tensor, updates: Updates, rounding: Rounding) -> Tensor:
     return weight
 
 
+def _is_reversible(conversion: WeightTransform) -> bool:
+    try:
+        conversion.reverse_transform()
+    except NotImplementedError:
+        return False
+    return True
+
+
 @torch.no_grad()
 def write_merged(model: ModelRef, chain: Lineage, dtype: torch.dtype, scorer: bool, folder: Path) -> float:
     """Returns the share of the last adapter's update that would survive rounding the weights to bf16."""
@@ -96,7 +105,9 @@ def write_merged(model: ModelRef, chain: Lineage, dtype: torch.dtype, scorer: bo
     prepare_to_save(target, load_chat(model))
 
     def parts() -> Iterator[dict[str, Tensor]]:
-        target._weight_conversions = vars(source).get("_weight_conversions")  # Unpacked weights have none.
+        # Packed weights are written unpacked, so what the loader did to read them is not to be undone.
+        conversions = vars(source).get("_weight_conversions")
+        target._weight_conversions = conversions and [one for one in conversions if _is_reversible(one)]
         yield without_tied_copies(target, weights_under(target, "", dtype, set(layers_of(target).values())))
         for prefix, layer in each_layer(source, deferred):
             weights = weights_under(layer, f"{prefix}.", dtype, set())

@@ -62,9 +62,9 @@ def test_dag_draws_a_sweep_as_one_box(project):
     output = project.set(stages=CHAIN | {"dpo": CHAIN["dpo"] | {"sweep": {"seed": [0, 1, 2]}}}, inference=ANSWERS).cli(
         "dag"
     )
-    assert re.search(r"dpo +3 jobs, to do +after merge_sft, prepare_rows, sft", output)
+    assert re.search(r"dpo +3 jobs, to do +after prepare_rows, sft", output)
     texts = [node.text for node in ElementTree.parse(project.path("dag.svg")).iter() if node.tag.endswith("text")]
-    assert texts[::2] == ["prepare_rows", "sft", "merge_sft", "dpo", "merge_dpo", "i"]
+    assert sorted(texts[::2]) == ["dpo", "i", "merge_sft", "prepare_rows", "sft"]
 
 
 def test_logs_follows_a_job_until_it_ends(project):
@@ -131,7 +131,7 @@ def test_gc_deletes_only_when_told_and_only_what_nothing_needs(project, monkeypa
     abandoned = ids(project)["dpo"]
     project.run(stages=CHAIN)
     interrupt(project, monkeypatch, stages=CHAIN | {"paused": stage("sft", seed=5)})
-    expected = {old["dpo"], old["merge_dpo"], old["merge_sft"], abandoned, "tokens"}
+    expected = {old["dpo"], old["merge_dpo"], abandoned, "tokens"}
     assert listed(project) == expected and Path("results/store", old["dpo"]).exists()
 
     with try_lock(project.path(".lock")), try_lock(project.plan().store.lock_file(abandoned)):

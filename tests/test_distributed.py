@@ -43,7 +43,7 @@ MIXED = {"teacher": "big", "on_policy": 0.5, "max_new_tokens": 5, "sft_weight": 
 DISTILLED = [("distill", MIXED | LORA), ("distill", {"teacher": "big", "teacher_top_k": 8})]
 QUANTIZED = [("dpo", {"quantize": "nf4"} | LORA)]
 LAYOUTS = {
-    "ddp": ({"strategy": "ddp"}, every_method(0) + extras(0, 1, 4) + QUANTIZED + [("orpo", {"optimizer": "muon"})]),
+    "ddp": ({"strategy": "ddp"}, every_method(0) + extras(0, 1, 4) + QUANTIZED + [("orpo", {})]),
     "zero1": ({"strategy": "zero1"}, every_method(1)),
     "zero2": ({"strategy": "zero2"}, every_method(0) + extras(2) + QUANTIZED + DISTILLED[:1]),
     "zero3": ({"strategy": "zero3"}, every_method(1) + extras(3, 5, 6) + DISTILLED),

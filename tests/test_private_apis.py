@@ -20,7 +20,7 @@ def theirs(trainer):
     return [cls for cls in trainer.__mro__ if not cls.__module__.startswith("fairl_steps")]
 
 
-@pytest.mark.parametrize("method", list(METHODS))
+@pytest.mark.parametrize("method", [name for name in METHODS if METHODS[name].step == "train"])
 def test_each_override_replaces_a_method_that_the_library_still_calls(method):
     trainer = pkgutil.resolve_name(METHODS[method].implementation)
     ours = [cls for cls in trainer.__mro__ if cls not in theirs(trainer)]

@@ -160,7 +160,7 @@ def loss_on(trainer, *completions):
     """The loss of a step on completions given as (length, advantage, ended)."""
     trainer.rollout_number = 0
     trainer.rollout = [
-        Trajectory([Sequence.of([9, 9], [20] * length)], 0, ended=ended, advantage=advantage)
+        Trajectory([Sequence.of([9, 9], [20] * length)], 0, ended=ended, scores={"reward": 0}, advantage=advantage)
         for length, advantage, ended in completions
     ]
     return step_loss(trainer)

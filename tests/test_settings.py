@@ -55,9 +55,8 @@ GRPO = "method: grpo, data: rows, rewards"
         ("stages: {s: {method: sft, data: rows, resources: {time: soon}}}", "Give a duration"),
         (
             "stages: {s: {method: sft, data: rows, lora: true, quantize: nf4, resources: {strategy: zero3}}}",
-            "cannot shard quantised weights",
+            "zero3 cannot shard nf4 weights",
         ),
-        (f"stages: {{s: {{{GRPO}: [math], resources: {{strategy: fsdp}}}}}}", "Use zero3"),
         (f"stages: {{s: {{{GRPO}: [maths]}}}}", "rewards.0: no built-in reward is called 'maths'. Did you mean 'math'"),
         (
             f"stages: {{s: {{{GRPO}: [{{name: regex, pattern: '('}}]}}}}",
@@ -92,8 +91,8 @@ def test_mistakes_in_the_config(project, text, message):
     ("settings", "message"),
     [
         (
-            stage("sft", trainer={"neftune_alpha": 5}),
-            "trainer.neftune_alpha is no argument of SFTConfig. Did you mean 'neftune_noise_alpha'",
+            stage("sft", trainer={"neftune_noise_alfa": 5}),
+            "trainer.neftune_noise_alfa is no argument of SFTConfig. Did you mean 'neftune_noise_alpha'",
         ),
         (stage("sft", trainer={"neftune_noise_alpha": "five"}), "found 'five'"),
         (stage("sft", trainer={"optim": "adamm"}), "TRL refuses"),

@@ -69,14 +69,11 @@ def test_a_forced_stage_is_rebuilt_and_an_edit_back_relinks(project):
 
 
 def test_remaking_a_removed_merge_reruns_nothing_that_was_made_from_it(project):
-    project.run(stages=CHAIN, export=["dpo"])
+    project.run(stages=CHAIN, export=["sft", "dpo"])
+    project.set(export=["dpo"])
     shutil.rmtree(Path("results/store", project.plan().job("merge_sft").spec.id))
     assert project.would_run() == set()
-    assert project.set(inference={"i": ANSWERS["i"] | {"models": "sft"}}).would_run() == {
-        "preflight",
-        "merge_sft",
-        "i_sft",
-    }
+    assert project.set(export=["sft", "dpo"]).would_run() == {"merge_sft"}
 
 
 def test_a_bad_config_fails_without_a_traceback(project):

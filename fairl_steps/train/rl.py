@@ -8,7 +8,6 @@ import numpy as np
 from torch import Tensor, nn
 from trl import GRPOConfig, GRPOTrainer
 from trl.models.utils import prepare_deepspeed
-from typing_extensions import override
 
 from fairl_steps.core.progress import warn
 from fairl_steps.core.settings.rewards import reward_titles
@@ -196,7 +195,6 @@ class RlTrainer(SamplingTrainer[R, Trajectory], GRPOTrainer):
             self.fallen.append(name)
             warn(gaming_warning(name))
 
-    @override
     def fit(self) -> dict[str, Any]:
         facts = super().fit()
         return facts | ({"warnings": list(map(gaming_warning, self.fallen))} if self.fallen else {})

@@ -111,6 +111,6 @@ def test_gguf_releases_are_scored_in_llama_server(project):
         json.loads(line["response"]).keys() == {"big"} for line in project.read("inference/j/whole/responses.jsonl")
     )
     base, whole, small = (project.read(f"evaluation/fit/{m}/summary.json")["loss"] for m in ("base", "whole", "small"))
-    assert whole == pytest.approx(base, abs=0.02) and 0.02 < abs(small - base) < 1.5
+    assert whole == pytest.approx(base, abs=0.02) and 0.02 < abs(small - base) < base / 2
     assert project.path("release/small/model.gguf").stat().st_size < 1e8
     assert 'PARAMETER stop "<|im_end|>"' in project.path("release/small/Modelfile").read_text()

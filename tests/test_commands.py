@@ -64,7 +64,7 @@ def test_dag_draws_a_sweep_as_one_box(project):
     )
     assert re.search(r"dpo +3 jobs, to do +after prepare_rows, sft", output)
     texts = [node.text for node in ElementTree.parse(project.path("dag.svg")).iter() if node.tag.endswith("text")]
-    assert sorted(texts[::2]) == ["dpo", "i", "merge_sft", "prepare_rows", "sft"]
+    assert sorted(texts[::2]) == ["dpo", "i", "merge_dpo", "merge_sft", "prepare_rows", "sft"]
 
 
 def test_logs_follows_a_job_until_it_ends(project):
@@ -136,7 +136,7 @@ def test_gc_deletes_only_when_told_and_only_what_nothing_needs(project, monkeypa
 
     with try_lock(project.path(".lock")), try_lock(project.plan().store.lock_file(abandoned)):
         assert listed(project) == {old["dpo"], old["merge_dpo"]}, "a live run needs its merges, and a job its work"
-    assert "Deleted 5 folders" in project.cli("gc", "--delete")
+    assert "Deleted 4 folders" in project.cli("gc", "--delete")
     assert "match their hashes" in project.cli("verify") and listed(project) == set()
     assert status(project)["paused"].endswith("resumes from step 2")
     assert project.run() == ["paused"]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from fairl_steps.core.settings.rewards import reward_titles
 from fairl_steps.lib.data.examples import Prompt, Trajectory
@@ -31,7 +30,6 @@ class GrpoTrainer(RlTrainer[Grpo]):
     def _log_probs(self, batch: Batch) -> list[Tensor]:
         return [self.model_wrapped(**batch, fused_lm_head=True).log_probs]
 
-    @override
     def refilled(self, rollout: list[Trajectory], prompts: list[Prompt], number: int) -> list[Trajectory]:
         """Puts groups whose rewards differ in the place of flat ones. Their prompts follow from `number` alone."""
         stage, rows, size = self.stage, self.setup.data.train, self.stage.group_size

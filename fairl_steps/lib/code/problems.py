@@ -79,7 +79,7 @@ def _with_assertions(tests: str, row: Row) -> Problem:
     nodes = list(ast.walk(tree))
     called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
     uncalled = [top for top in tree.body if isinstance(top, ast.FunctionDef | ast.ClassDef) and top.name not in called]
-    calls = {top: _calls_of(top, entry) for top in uncalled}
+    calls: dict[ast.stmt, list[str]] = {top: _calls_of(top, entry) for top in uncalled}
     if not any(_asserts(top) for top in tree.body if calls.get(top) != []):
         raise UserError(f"the tests assert nothing, or are never called: {brief(tests.strip())}. See `entry_point`.")
     tests = "\n".join([ast.unparse(tree), *(call for own in calls.values() for call in own)])

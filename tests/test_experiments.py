@@ -214,3 +214,12 @@ def test_relabelling_rewards_retrains_nothing_and_best_follows_the_labels(projec
     assert of_varied != of_length
     assert run("renamed", "b", by="renamed") == (["top"], of_varied)
     assert run("b", "a", by="a") == (["top"], of_length)
+
+
+@pytest.mark.slow
+def test_the_check_of_a_stage_on_responses_waits_for_the_best_that_it_starts_from(project):
+    stages = {"sft": stage("sft", sweep=RATES), "next": stage("sft", data="own", **{"from": "top"})}
+    data = HELD_OUT | {"own": {"responses": {"of": "answers", "cut_off": "keep"}}}
+    answers = {"answers": {"data": "rows", "models": "base", "max_new_tokens": 4}}
+    project.set(data=data, stages=stages, best={"top": "sft"}, inference=answers, export=[])
+    assert "top" in project.would_run("preflight_next")

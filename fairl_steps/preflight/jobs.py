@@ -88,7 +88,8 @@ class Preflight(Step):
             if isinstance(job.spec, TrainSpec) and set(later).intersection(job.needs):
                 again = cls.name in forced or bool(remade.intersection(job.needs))
                 own = _check_of(plan, f"preflight_{job.spec.name}", [job.spec], [], again)
-                own_needs = [need for need in job.needs if need in inputs]
+                # After a `best`, it cannot be known what to check until that is chosen.
+                own_needs = [need for need in job.needs if need in inputs or job.provisional]
                 jobs[own.id] = Job(own, own_needs, wanted=False, provisional=job.provisional)
                 job.needs.append(own.id)
                 if artifact in pending:

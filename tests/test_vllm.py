@@ -15,6 +15,7 @@ from fairl_steps.core.runtime.layout import fit
 from fairl_steps.core.settings.generation import Sampling
 from fairl_steps.core.settings.resources import Vllm
 from fairl_steps.lib.generation import vllm
+from fairl_steps.lib.generation.next_token import Request
 from fairl_steps.lib.generation.vllm_sizing import tensor_parallel_size
 
 # A server with a process of its own beside it, which answers every request with the same two tokens.
@@ -36,6 +37,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         count = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["n"]
         choice = {"token_ids": [40, 3], "logprobs": {"token_logprobs": [-0.1, -0.1]}}
+        choice["finish_reason"] = "abort" if mode == "abort" else "stop"
         self.do_GET({"choices": [choice | {"index": n} for n in range(count)]})
 
     def log_message(self, *_):
@@ -69,6 +71,12 @@ def test_replicas_get_gpus_of_their_own_and_never_outlive_their_job(project, mon
         assert sorted(Path("seen").read_text().splitlines()) == ["4,5 None", "6,7 None"]
         raise ZeroDivisionError
     wait_for(all_have_ended, 10)
+
+
+def test_a_reply_that_vllm_gave_up_is_an_outage_and_no_answer(project):
+    settings = Vllm(command=stand_in(project, "abort"))
+    with pytest.raises(Outage, match="gave up a reply"), vllm.serving(settings, ENGINE, [], Sampling(), [3]) as servers:
+        servers.generate([Request([5, 6], (0,))], 1)
 
 
 def test_a_server_ends_with_a_job_that_is_killed(project):

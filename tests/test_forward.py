@@ -18,8 +18,9 @@ from fairl_steps.lib.generation.backends import BuiltIn
 from fairl_steps.lib.generation.next_token import Request, pick
 from fairl_steps.lib.prefix.batches import batch_of
 from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+from fairl_steps.lib.prefix.packing import pack_by_token_budget
 from fairl_steps.lib.prefix.shortcuts import Shortcuts, is_shared, shortcuts_of, use_shortcuts
-from fairl_steps.lib.prefix.tree import fold, pack_by_token_budget
+from fairl_steps.lib.prefix.tree import fold
 from fairl_steps.lib.probe.choice import take_shortcuts
 
 TOKENIZER = make_tokenizer()
@@ -44,7 +45,9 @@ ARCHITECTURES = {
 ARCHITECTURES |= {"starcoder2": WINDOW, "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 4}}
 WIDE_HEADS = {"gemma4-wide": {"head_dim": 256, "global_head_dim": 512}}
 EVERY_MODEL = sorted({*ARCHITECTURES, *families.FAMILIES, *WIDE_HEADS} - {"qwen3-moe"})
-EVERY_SHORTCUT = Shortcuts(shared_prefixes=True, fused_layers=True, sampler_cache=True)
+EVERY_SHORTCUT = Shortcuts(
+    shared_prefixes=True, fused_layers=True, joined_attention=True, chunked_walk=True, sampler_cache=True
+)
 token_lists = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=12)
 
 
@@ -77,13 +80,13 @@ def both_paths(architecture, **changes):
 @given(token_lists)
 def test_segments_join_up_to_each_sequence(sequences):
     tree = fold(sequences)
-    segments = tree.segments()
+    segments = tree.whole().segments([path[-1] for path in tree.paths])
     assert [node for segment in segments for node in segment.nodes] == list(range(len(tree.tokens)))
     for path in tree.paths:
         [segment] = [one for one in segments if one.nodes[-1] == path[-1]]
         nodes = list(segment.nodes)
-        while segment.parent is not None:
-            segment = segments[segment.parent]
+        while segment.parent >= 0:
+            [segment] = [one for one in segments if one.nodes[-1] == segment.parent]
             nodes[:0] = segment.nodes
         assert nodes == list(path)
 

@@ -1,6 +1,7 @@
 """A shortcut is taken only where it agrees with the stock path."""
 
 import copy
+from dataclasses import replace
 
 import families
 import pytest
@@ -15,7 +16,9 @@ from fairl_steps.lib.models import fused_layers
 from fairl_steps.lib.models.families import text_backbone
 from fairl_steps.lib.models.fused_ops import AdaptedProjection
 from fairl_steps.lib.prefix.batches import batch_of
+from fairl_steps.lib.prefix.chunks import Past
 from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+from fairl_steps.lib.prefix.joined_attention import Block
 from fairl_steps.lib.prefix.shortcuts import Shortcuts
 from fairl_steps.lib.probe.choice import take_shortcuts
 
@@ -104,11 +107,29 @@ def test_a_faulty_fused_layer_is_turned_off_alone(fault, monkeypatch, capsys):
             return *others, 2 * of_up, scale
 
         monkeypatch.setattr(AdaptedProjection, "backward", staticmethod(doubled_adapter_gradient))
-    assert take_shortcuts(model, learning=True) == Shortcuts(shared_prefixes=True)
+    assert take_shortcuts(model, learning=True) == replace(EVERY_SHORTCUT, fused_layers=False, sampler_cache=False)
     assert "using the stock layers" in capsys.readouterr().err
     assert not any("forward" in vars(module) for module in model.modules())
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_a_faulty_join_is_turned_off_alone(monkeypatch, capsys):
+    right = Block.forward
+
+    def with_too_large_a_sum(block, inputs, scale):
+        output, log_sum = right(block, inputs, scale)
+        return output, log_sum + 0.1 * block.causal
+
+    monkeypatch.setattr(Block, "forward", with_too_large_a_sum)
+    assert take_shortcuts(make_model(TOKENIZER), generating=True) == replace(EVERY_SHORTCUT, joined_attention=False)
+    assert "copying a prefix's keys" in capsys.readouterr().err
+
+
+def test_a_walk_that_loses_gradients_is_turned_off_alone(monkeypatch, capsys):
+    monkeypatch.setattr(Past, "state", lambda *arguments, right=Past.state: right(*arguments).detach())
+    taken = take_shortcuts(families.make("qwen3.5")[0], learning=True, generating=True)
+    assert taken == replace(EVERY_SHORTCUT, chunked_walk=False) and "its gradients differ" in capsys.readouterr().err
 
 
 def test_a_faulty_cache_gives_way_to_generate(monkeypatch, capsys):
@@ -118,7 +139,7 @@ def test_a_faulty_cache_gives_way_to_generate(monkeypatch, capsys):
         Cache, "store_prompts", lambda self, layer, k, v, places: store(self, layer, k, 0.9 * v, places)
     )
     taken = take_shortcuts(model := copy.deepcopy(stock), generating=True)
-    assert taken == Shortcuts(shared_prefixes=True, fused_layers=True)
+    assert taken == replace(EVERY_SHORTCUT, sampler_cache=False)
     assert "generating with Transformers' `generate`" in capsys.readouterr().err
     assert generated(model) == generated(stock)
     patch_forward_for_log_probs(model)
@@ -136,7 +157,9 @@ def test_the_probe_leaves_the_random_numbers_and_the_mode_as_they_were():
 def test_manifests_record_what_was_used(project, architecture, shares):
     asked = {"i": {"data": "rows", "models": "base", "max_new_tokens": 2}}
     project.run(model=save_model("tiny", architecture=architecture), stages={"s": stage("grpo")}, inference=asked)
-    used = dict.fromkeys(["shared_prefixes", "fused_layers", "sampler_cache"], shares)
+    used = dict.fromkeys(
+        ["shared_prefixes", "fused_layers", "joined_attention", "chunked_walk", "sampler_cache"], shares
+    )
     for result in ("stages/s", "inference/i/base"):
         assert project.read(f"{result}/manifest.json")["shortcuts"] == used | {
             "state_kernels": False,

@@ -22,8 +22,8 @@ from fairl_steps.lib.models.divergence import OutputHead
 from fairl_steps.lib.models.loading import load_chat
 from fairl_steps.lib.prefix.batches import batch_of
 from fairl_steps.lib.prefix.forward import patch_forward_for_states
+from fairl_steps.lib.prefix.packing import pack_by_token_budget
 from fairl_steps.lib.prefix.shortcuts import is_shared
-from fairl_steps.lib.prefix.tree import pack_by_token_budget
 from fairl_steps.lib.probe.choice import take_shortcuts
 from fairl_steps.teach.jobs import Teaching, TeachSpec
 from fairl_steps.teach.stored import write_part

@@ -83,7 +83,7 @@ class DpoTrainer(StageTrainer[Dpo, Pair], DPOTrainer):
             return {}
         names, examples = list(pairs), list(pairs.values())
         mine: dict[str, list[float]] = {}
-        with self.running_reference() as reference:
+        with self.running_reference() as reference, torch.no_grad():
             for indices in self.micro_batches_for_rank(examples, self.stage.fixed_micro_batch):
                 batch = self.to_device(self.collate([examples[n] for n in indices or [0]]))
                 sides = torch.stack(self.compute_ref_log_probs(reference, batch), 1)

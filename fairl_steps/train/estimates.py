@@ -11,9 +11,11 @@ from fairl_steps.core.specs import ModelRef, Spec
 from fairl_steps.lib.generation.vllm_sizing import cache_bytes_per_token
 from fairl_steps.lib.models.by_layer import layers_of
 from fairl_steps.lib.models.classes import has_score_head, without_weights
+from fairl_steps.lib.models.families import text_backbone
 from fairl_steps.lib.models.loading import load_config
 from fairl_steps.lib.models.lora_targets import expert_weights
 from fairl_steps.lib.models.quantization import is_packed, published_format
+from fairl_steps.lib.models.throughput import Cost
 from fairl_steps.train.jobs import TrainSpec
 
 GIB = 2**30
@@ -132,6 +134,12 @@ def active_parameters(model: PreTrainedModel) -> float:
     experts = list(expert_weights(model).values())
     used = (getattr(config, "num_experts_per_tok", None) or 1) / len(experts[0]) if experts else 1
     return parameters_in(model) - (1 - used) * sum(weight.numel() for weight in experts)
+
+
+def cost_of(model: PreTrainedModel) -> Cost:
+    backbone = text_backbone(model)
+    tables = sum(parameters_in(part) for part in backbone.modules() if isinstance(part, nn.Embedding))
+    return Cost(model.config.get_text_config(), active_parameters(backbone) - tables)
 
 
 def decoding_seconds(model: PreTrainedModel, tokens: float, at_once: int, bandwidth: float) -> list[float]:

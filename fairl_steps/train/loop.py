@@ -24,6 +24,7 @@ from fairl_steps.train.setup import S, Setup
 from fairl_steps.train.trackers import Trackers
 from fairl_steps.train.trainer_state import CheckpointingTrainer
 from fairl_steps.train.trunks import CHECKPOINT, Trunk
+from fairl_steps.train.workload import Workload
 
 
 @dataclass
@@ -67,6 +68,9 @@ class StageTrainer(CheckpointingTrainer[S, E]):
         hardware.barrier()
         folder, index = self.checkpoints.latest() or (None, {"step": 0, "position": {}})
         self.position, self.saved_step = Position(**index["position"]), index["step"]
+        # The first release's checkpoints have no counts, and those of a part of the steps would mislead.
+        self.counts_all_steps = folder is None or "workload" in index
+        self.workload.total = Workload(**index.get("workload", {}))
         self.metrics_log.rewind(index["step"], self.position.validated)
         if index.get("is_trunk"):
             self.position.continued_from = index["step"]
@@ -118,7 +122,7 @@ class StageTrainer(CheckpointingTrainer[S, E]):
                 self._checkpoint(step)
             raise
         if self.trunk and step == self.setup.stage.steady_steps(self.setup.steps):
-            state = {"position": asdict(self.position), "is_trunk": True}
+            state = self._state() | {"is_trunk": True}
             with self.checkpoints.writing(step, state, self.trunk.incoming / CHECKPOINT) as folder:
                 self.write_checkpoint(folder)
             if hardware.rank() == 0:
@@ -210,11 +214,15 @@ class StageTrainer(CheckpointingTrainer[S, E]):
     def _best(self, step: int | None) -> Path:
         return self.setup.spec.work / f"best-{step}"
 
+    def _state(self) -> dict[str, Any]:
+        counts = {"workload": asdict(self.workload.total)} if self.counts_all_steps else {}
+        return {"position": asdict(self.position), **counts}
+
     def _checkpoint(self, step: int) -> None:
         if step == self.saved_step:
             return
         started, spec = time.time(), self.setup.spec
-        with self.checkpoints.writing(step, {"position": asdict(self.position)}) as folder:
+        with self.checkpoints.writing(step, self._state()) as folder:
             self.write_checkpoint(folder)
         self.saved_step = step
         if hardware.rank() == 0:
@@ -245,6 +253,7 @@ class StageTrainer(CheckpointingTrainer[S, E]):
             "steps": best_step or self.state.global_step,
             "steps_run": self.state.global_step,
             "snapshots": snapshots,
+            **(self.workload.total.for_manifest() if self.counts_all_steps else {}),
             **({"continued_from": self.position.continued_from} if self.position.continued_from else {}),
         }
 

@@ -7,6 +7,7 @@ the same however the rows are divided and on however many ranks.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -17,14 +18,18 @@ from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 from typing_extensions import override
 
+from fairl_steps.lib.data import chat
 from fairl_steps.lib.data.examples import E, Encoder, Example
 from fairl_steps.lib.models.offload import on_device
-from fairl_steps.lib.prefix.shortcuts import is_shared
-from fairl_steps.lib.prefix.tree import pack_by_token_budget
+from fairl_steps.lib.prefix.forward import limits_of, scoring_budget
+from fairl_steps.lib.prefix.packing import pack_by_token_budget
+from fairl_steps.lib.prefix.shortcuts import is_shared, shortcuts_of
+from fairl_steps.lib.prefix.walk import Walk
 from fairl_steps.train.metrics_log import Averages
 from fairl_steps.train.schedules import epoch_batch
 from fairl_steps.train.setup import S, Setup
 from fairl_steps.train.trainer_internals import Batch, TrainerHooks
+from fairl_steps.train.workload import WorkloadMeter
 
 # TRL's metrics that are means over tokens, and those that mean nothing for a micro-batch of any size.
 PER_TOKEN = ("entropy", "mean_token_accuracy", "kl", "clip_", "value_", "policy_loss", "teacher_")
@@ -60,6 +65,10 @@ class MicroBatchTrainer(TrainerHooks, Generic[S, E]):
         self.setup, self.stage = setup, setup.stage
         # The metrics of the present step or validation.
         self.averages = Averages()
+
+    @cached_property
+    def workload(self) -> WorkloadMeter:
+        return WorkloadMeter(self.setup)
 
     @staticmethod
     def options(stage: S) -> dict[str, Any]:
@@ -98,17 +107,39 @@ class MicroBatchTrainer(TrainerHooks, Generic[S, E]):
             # TRL turns checkpointing off and on around the reference, which adds one more hook each time.
             self.setup.model.disable_input_require_grads()
 
+    @property
+    def carries_prefixes(self) -> bool:
+        """Whether a step's micro-batches share their prefixes' passes."""
+        model = self.setup.model
+        return shortcuts_of(model).chunked_walk and not (self.stage.fixed_micro_batch or limits_of(model).in_lockstep)
+
+    def tokens_to_run(self, sequence: chat.Sequence) -> list[int]:
+        """Those that the loss needs: the ones before the last trained token or, for a router loss, all."""
+        if vars(self).get("aux_loss_enabled") or not any(sequence.trained[1:]):
+            return sequence.ids
+        return sequence.ids[: -1 - sequence.trained[::-1].index(True)]
+
+    def walks(self, batches: list[MicroBatch[Any]]) -> dict[nn.Module, Walk]:
+        """One for the policy's backbone, and one for a critic's."""
+        if not self.carries_prefixes or len(batches) == 1:
+            return {}
+        rows = [[self.tokens_to_run(s) for example in batch.examples for s in example.sequences] for batch in batches]
+        backbones = (part for part in self.setup.model.modules() if "shortcuts" in vars(part))
+        return {one: Walk(rows, limits_of(one).tokens) for one in backbones if shortcuts_of(one).chunked_walk}
+
     def micro_batches_for_rank(self, examples: Sequence[Example], fixed_size: int | None = None) -> list[list[int]]:
         """This rank's micro-batches, as indices. Every rank gets equally many, so some may be empty."""
-        rank, ranks = self.setup.data_rank, self.setup.data_ranks
+        rank, ranks, model = self.setup.data_rank, self.setup.data_ranks, self.setup.model
         if fixed_size:
             indices = list(range(len(examples)))
             batches = [indices[start : start + fixed_size] for start in indices[::fixed_size]]
             batches += [[] for _ in range(-len(batches) % ranks)]
-        else:
-            items = [[sequence.ids for sequence in example.sequences] for example in examples]
-            batches = pack_by_token_budget(items, self.setup.budget, ranks, shared=is_shared(self.setup.model))
-        return batches[rank::ranks]
+            return batches[rank::ranks]
+        items, learning = [[one.ids for one in example.sequences] for example in examples], torch.is_grad_enabled()
+        budget = self.setup.budget if learning else scoring_budget(model, self.setup.budget)
+        batches = pack_by_token_budget(items, budget, ranks, is_shared(model), learning and self.carries_prefixes)
+        # Neighbours share the most, so each rank takes a stretch of them.
+        return batches[rank * len(batches) // ranks : (rank + 1) * len(batches) // ranks]
 
     def weighed(
         self, examples: list[T], size: Callable[[T], int], loss: Callable[[nn.Module, list[T]], Tensor]
@@ -116,6 +147,8 @@ class MicroBatchTrainer(TrainerHooks, Generic[S, E]):
         """This rank's micro-batches of some examples, each with its share of their `size`."""
         total, shortest = sum(map(size, examples)), min(examples, key=lambda example: len(example.sequences[0].ids))
         mine = self.micro_batches_for_rank(examples, self.stage.fixed_micro_batch)
+        if torch.is_grad_enabled():
+            self.workload.sequences += [sequence for example in examples for sequence in example.sequences]
         batches = [[examples[index] for index in batch] for batch in mine]
         return [MicroBatch(batch or [shortest], sum(map(size, batch)) / total, loss) for batch in batches]
 
@@ -145,24 +178,40 @@ class MicroBatchTrainer(TrainerHooks, Generic[S, E]):
     @override
     def training_step(self, model: nn.Module, *_: object) -> Tensor:
         step, setup = self.state.global_step, self.setup
-        self.averages = Averages()
+        self.averages, self.workload.sequences = Averages(), []
         batches = self.step_micro_batches(step)
         # Seeded by the step, so that dropout needs no state to resume exactly.
         torch.manual_seed(np.random.SeedSequence([setup.spec.seed, step, setup.data_rank]).generate_state(1)[0])
         model.train()
+        with self.workload.measuring():
+            self._accumulate(model, batches)
+        return torch.zeros((), device=self.args.device)
+
+    def _accumulate(self, model: nn.Module, batches: list[MicroBatch[Any]]) -> None:
         # Only some of TRL's trainers can offload activations.
         offloading = vars(self).get("maybe_activation_offload_context", nullcontext())
-        for batch in batches:
+        walks = self.walks(batches)
+        for number, batch in enumerate(batches):
             self.sync_gradients(is_last := batch is batches[-1])
             # Sharded gradients are reduced after every micro-batch, since holding them whole would undo the sharding.
             deferring = model.no_sync() if isinstance(model, DistributedDataParallel) and not is_last else nullcontext()
             with deferring, offloading:
-                self.backward(model, batch)
-        return torch.zeros((), device=self.args.device)
+                self.backward(self._loss_on_walks(model, batch, number, walks), batch)
 
-    def backward(self, model: nn.Module, batch: MicroBatch[Any]) -> None:
+    def _loss_on_walks(
+        self, model: nn.Module, batch: MicroBatch[Any], number: int, walks: dict[nn.Module, Walk]
+    ) -> Tensor:
+        for backbone, walk in walks.items():
+            limits_of(backbone).planned = walk, number
+        loss = self.run_micro_batch(model, batch)
+        for backbone, walk in walks.items():
+            limits_of(backbone).planned = None
+            loss = walk.finish(number, loss)
+        return loss
+
+    def backward(self, loss: Tensor, batch: MicroBatch[Any]) -> None:
         # The ranks' gradients are averaged, while the shares are meant to be added.
-        loss = self.run_micro_batch(model, batch) * (batch.share * batch.factor * self.setup.data_ranks)
+        loss = loss * (batch.share * batch.factor * self.setup.data_ranks)
         self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}))
 
     @torch.no_grad()

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from trl import RewardConfig, RewardTrainer
 
+from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.data.examples import Example, comparison
 from fairl_steps.lib.prefix.batches import batch_of
 from fairl_steps.lib.prefix.forward import patch_forward_for_scores
@@ -33,6 +34,9 @@ class RewardModelTrainer(StageTrainer[RewardModel, Example], RewardTrainer):
             setup.model.get_input_embeddings().requires_grad_(False)
         patch_forward_for_scores(setup.model)
         return trainer
+
+    def tokens_to_run(self, sequence: Sequence) -> list[int]:
+        return sequence.ids
 
     def collate(self, examples: list[Example]) -> Batch:
         batch = batch_of([example.sequences[side] for side in (0, 1) for example in examples], self.setup.pad)

@@ -20,7 +20,7 @@ from fairl_steps.lib.models import adapters, hardware
 from fairl_steps.lib.models.families import has_experts, is_wrapper, text_backbone
 from fairl_steps.lib.models.loading import grow_vocabulary, load_chat
 from fairl_steps.lib.models.lora_targets import stage_adapter
-from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+from fairl_steps.lib.prefix.forward import limits_of, patch_forward_for_log_probs
 from fairl_steps.lib.prefix.shortcuts import shortcuts_of, use_shortcuts
 from fairl_steps.lib.probe.choice import take_shortcuts
 from fairl_steps.train import sharding
@@ -100,6 +100,10 @@ class Setup(Generic[S]):
         model = adapters.load_trained(source, self.spec.store, dtype, quantize, **options)
         model.config.get_text_config().pad_token_id = self.pad
         text_backbone(model).context_group = self.context_group
+        if not stage.fixed_micro_batch:
+            limits = limits_of(model)
+            limits.tokens = self.budget * layout.context_parallel
+            limits.in_lockstep = layout.strategy in ("zero3", "fsdp")
         if self.layout.strategy == "fsdp":
             mark_as_sharded(model)
         return model

@@ -115,13 +115,13 @@ def llama_server(program: str, file: Path, chat: Chat, longest: int) -> Iterator
         client = httpx.Client(transport=httpx.HTTPTransport(uds=socket), base_url="http://llama", timeout=None)
         with subprocess.Popen(words, preexec_fn=die_with_parent) as process, client:
             try:
-                _wait_until_up(client, process)
+                wait_until_up(client, process)
                 yield LlamaServer(client, chat)
             finally:
                 process.kill()
 
 
-def _wait_until_up(client: httpx.Client, process: subprocess.Popen[bytes]) -> None:
+def wait_until_up(client: httpx.Client, process: subprocess.Popen[bytes]) -> None:
     deadline = time.monotonic() + SECONDS_TO_START
     while (status := process.poll()) is None and time.monotonic() < deadline:
         with suppress(httpx.TransportError):

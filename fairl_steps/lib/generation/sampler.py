@@ -19,10 +19,11 @@ from fairl_steps.lib.generation.next_token import Guide, Request, pick, restrict
 from fairl_steps.lib.generation.states import States
 from fairl_steps.lib.models.families import carries_state, text_backbone
 from fairl_steps.lib.models.head import all_logits
-from fairl_steps.lib.prefix.attention import BranchAttention, Options, TreeAttention
-from fairl_steps.lib.prefix.forward import run_backbone
+from fairl_steps.lib.prefix.attention import BranchAttention, Options
+from fairl_steps.lib.prefix.chunks import run_backbone, tree_attention
+from fairl_steps.lib.prefix.packing import pack_by_token_budget
 from fairl_steps.lib.prefix.shortcuts import shortcuts_of
-from fairl_steps.lib.prefix.tree import fold, pack_by_token_budget
+from fairl_steps.lib.prefix.tree import fold
 from fairl_steps.lib.prefix.tree_states import TreeStates
 
 # Seconds. Tools that answer this soon are waited for, so that the batches, and their rounding, are the same every time.
@@ -157,7 +158,8 @@ class Sampler:
                 torch.stack([torch.full((len(path),), slot), torch.arange(len(path)), torch.from_numpy(path)])
             )
         all_places = torch.cat(places, 1).to(backbone.device)
-        over_tree = TreeAttention(tree, backbone.attention_kernel, backbone.device)
+        chunk, ends = tree.whole(), [int(path[-1]) for path in tree.paths]
+        over_tree = tree_attention(backbone, chunk)
 
         def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             self.cache.store_prompts(layer, key, value, all_places)
@@ -166,10 +168,10 @@ class Sampler:
         mixing: dict[str, object] = {"attend": attend}
         if self.states:
             self.states.begin(slots)
-            mixing["recur"] = TreeStates(tree, keep=self.states.store_prompts)
+            mixing["recur"] = TreeStates(chunk, ends, self.states.store_prompts)
         hidden = run_backbone(backbone, tree.tokens, tree.positions, **mixing).last_hidden_state[0]
         replies = self.live.shape[1]
-        logits = self._logits(hidden[[int(path[-1]) for path in tree.paths]]).repeat_interleave(replies, 0)
+        logits = self._logits(hidden[ends]).repeat_interleave(replies, 0)
         self._emit(logits, slots.repeat_interleave(replies), torch.arange(replies).repeat(len(slots)))
 
     def _step(self) -> None:

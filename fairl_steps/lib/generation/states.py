@@ -26,7 +26,7 @@ class States:
         states = self.states[self.reached - 1]
         return states, self.rows.to(states.device)
 
-    def store_prompts(self, ends: Tensor) -> None:
+    def store_prompts(self, kind: str, ends: Tensor) -> None:
         """`ends` is [prompts, ...]."""
         if self.reached == len(self.states):
             self.states.append(ends.new_zeros(self.slots * self.replies, *ends.shape[1:]))

@@ -1,10 +1,9 @@
-"""Attention over a prefix tree: each node attends once, to its ancestors, through the ordinary causal kernels."""
+"""Takes over attention from Transformers, and runs branches that each have their keys through the causal kernels."""
 
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +12,6 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fairl_steps.lib.models.fused_ops import capped
-from fairl_steps.lib.prefix.tree import Tree
 
 # Transformers builds no mask for an implementation that it has no mask function for.
 NAME = "fairl_delegated"
@@ -53,6 +51,18 @@ def delegated(
 AttentionInterface.register(NAME, delegated)
 
 
+def has_flash_kernel(device: torch.device) -> bool:
+    """torch's own flash attention needs an Ampere GPU or a later one."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def fits_flash_kernel(query: Tensor, options: Options) -> bool:
+    # Most GPUs have no backward pass with dropout for heads above 192.
+    size, largest = query.shape[-1], 192 if options.dropout else LARGEST_FLASH_HEAD
+    fits = query.dtype != torch.float32 and size % 8 == 0 and size <= largest
+    return fits and options.softcap is None and not torch.are_deterministic_algorithms_enabled()
+
+
 class BranchAttention:
     """Runs of tokens that each continue a path. `queries` holds the runs' lengths, and `keys` those of the whole paths.
 
@@ -62,10 +72,7 @@ class BranchAttention:
     def __init__(self, queries: list[int], keys: list[int], kernel: str, device: torch.device) -> None:
         self.queries, self.keys, self.kernel = queries, keys, kernel
         self.masks: dict[tuple[object, ...], Tensor] = {}
-        # torch's own flash attention, which needs an Ampere GPU or a later one.
-        self.has_varlen = (
-            kernel == "sdpa" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-        )
+        self.has_varlen = kernel == "sdpa" and has_flash_kernel(device)
         if "flash" in kernel or self.has_varlen:
             self.bounds = [
                 torch.tensor([0, *accumulate(n)], dtype=torch.int32, device=device) for n in (self.queries, self.keys)
@@ -82,12 +89,7 @@ class BranchAttention:
         size = query.shape[-1]
         if "flash" in self.kernel and size <= LARGEST_FLASH_HEAD:
             return self._flash(layer, query, key, value, options)
-        plain = options.softcap is None and options.sinks is None
-        # Most GPUs have no backward pass with dropout for heads above 192.
-        fits = (
-            query.dtype != torch.float32 and size % 8 == 0 and size <= (192 if options.dropout else LARGEST_FLASH_HEAD)
-        )
-        if self.has_varlen and plain and fits and not torch.are_deterministic_algorithms_enabled():
+        if self.has_varlen and options.sinks is None and fits_flash_kernel(query, options):
             return self._varlen(query, key, value, options)
         branches = zip(query.split(self.queries), key.split(self.keys), value.split(self.keys), strict=True)
         heads_first = ([states.transpose(0, 1)[None] for states in branch] for branch in branches)
@@ -171,15 +173,3 @@ class BranchAttention:
             hidden[:, 0] &= not has_sink
             self.masks[name] = like.new_zeros(added, total).masked_fill(hidden, -torch.inf)
         return self.masks[name]
-
-
-class TreeAttention(BranchAttention):
-    def __init__(self, tree: Tree, kernel: str, device: torch.device) -> None:
-        paths = [path for _, path in tree.branches]
-        super().__init__([added for added, _ in tree.branches], list(map(len, paths)), kernel, device)
-        self.ancestors = torch.from_numpy(np.concatenate(paths)).to(device) if self.keys != self.queries else None
-
-    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        if self.ancestors is not None:
-            key, value = (states.index_select(0, self.ancestors.to(key.device)) for states in (key, value))
-        return super().__call__(layer, query, key, value, options)

@@ -1,7 +1,9 @@
 """The shared-prefix forward. It replaces the one call through which TRL's trainers reach a model."""
 
 import functools
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +15,12 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from transformers.utils import ModelOutput
 from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head
 
-from fairl_steps.lib.models.families import carries_state, text_backbone
+from fairl_steps.lib.models import hardware
+from fairl_steps.lib.models.families import text_backbone
 from fairl_steps.lib.models.head import score_tokens
-from fairl_steps.lib.prefix.attention import Attend, TreeAttention
-from fairl_steps.lib.prefix.context_parallel import run_split
+from fairl_steps.lib.prefix.chunks import HIDDEN, ROUTER, Kept, run_chunk
 from fairl_steps.lib.prefix.shortcuts import is_shared, shortcuts_of
-from fairl_steps.lib.prefix.tree import Tree, fold
-from fairl_steps.lib.prefix.tree_states import TreeStates, triton_arguments
+from fairl_steps.lib.prefix.walk import Rows, Walk
 
 Forward = Callable[..., ModelOutput]
 
@@ -32,28 +33,50 @@ class Hidden(NamedTuple):
     router_loss: Tensor | None = None
 
 
-def run_backbone(
-    backbone: PreTrainedModel, tokens: Tensor | np.ndarray, positions: Tensor | np.ndarray, **mixing: object
-) -> ModelOutput:
-    """Runs tokens that stand in one row. `mixing` says how they meet: `attend` and, for recurrent layers, `recur`."""
-    tokens, positions = (torch.as_tensor(values, device=backbone.device)[None] for values in (tokens, positions))
-    return backbone(input_ids=tokens, position_ids=positions, use_cache=False, **mixing)
+@dataclass
+class Limits:
+    """How `hidden_at` may run a backbone."""
+
+    # The most tokens of one pass.
+    tokens: int = sys.maxsize
+    # Whether its weights are sharded, so that all ranks have to make equally many passes.
+    in_lockstep: bool = False
+    # The step's walk and the number of the present micro-batch, until a pass with gradients has taken them.
+    planned: tuple[Walk, int] | None = None
 
 
-def tree_mixing(backbone: PreTrainedModel, tree: Tree) -> dict[str, Any]:
-    """The arguments with which each node meets its ancestors alone."""
-    mixing: dict[str, Any] = {"attend": TreeAttention(tree, backbone.attention_kernel, backbone.device)}
-    if shortcuts_of(backbone).state_kernels:
-        return mixing | triton_arguments(tree, backbone.device)
-    return mixing | {"recur": TreeStates(tree)} if carries_state(backbone.config) else mixing
+def limits_of(model: PreTrainedModel) -> Limits:
+    limits: Limits = vars(text_backbone(model)).setdefault("limits", Limits())
+    return limits
 
 
-def _router_loss(backbone: PreTrainedModel, tree: Tree, logits: tuple[Tensor, ...]) -> Tensor:
+def scoring_budget(model: PreTrainedModel, budget: int) -> int:
+    """Without gradients no chunk is computed twice. So a batch can hold several, and share prefixes between them."""
+    return 4 * budget if shortcuts_of(model).chunked_walk else budget
+
+
+def _router_loss(backbone: PreTrainedModel, outputs: Kept, paths: list[np.ndarray]) -> Tensor:
     """The load-balancing loss. A node counts once for each row that holds it, as on the stock path."""
-    if not logits:
+    if ROUTER not in outputs:
         return torch.zeros((), device=backbone.device)
-    rows = torch.from_numpy(np.bincount(np.concatenate(tree.paths)))
-    return load_balancing_loss_func(logits, logits[0].shape[-1], backbone.config.num_experts_per_tok, rows)
+    logits = outputs[ROUTER]  # [nodes, layers, experts]
+    rows = torch.from_numpy(np.bincount(np.concatenate(paths), minlength=len(logits)))
+    return load_balancing_loss_func(logits.unbind(1), logits.shape[-1], backbone.config.num_experts_per_tok, rows)
+
+
+def _walked(backbone: PreTrainedModel, rows: Rows, router_logits: bool) -> tuple[Kept, list[np.ndarray]]:
+    """As a part of the step's walk, if these are the rows that it expects. Otherwise in a walk of their own."""
+    limits, run = limits_of(backbone), functools.partial(run_chunk, backbone, router_logits=router_logits)
+    if limits.planned and torch.is_grad_enabled():
+        walk, batch = limits.planned
+        if paths := walk.paths_of(batch, rows):
+            limits.planned = None
+            return walk.run(batch, paths, run)
+    if not shortcuts_of(backbone).chunked_walk:
+        walk = Walk([rows], sys.maxsize)
+    else:
+        walk = Walk([rows], limits.tokens, lambda own: max(hardware.gather(own)) if limits.in_lockstep else own)
+    return walk.run(0, walk.paths[0], run)
 
 
 def hidden_at(
@@ -69,21 +92,11 @@ def hidden_at(
     picks = [np.flatnonzero(row[present > 0]) for row, present in zip(asked, real, strict=True)]
     # Nothing after a row's last wanted token can matter, except to the router loss.
     ends = [None if router_loss else int(pick[-1]) + 1 if len(pick) else 1 for pick in picks]
-    tree = fold([row[present > 0][:end].tolist() for row, present, end in zip(ids, real, ends, strict=True)])
-    nodes = torch.from_numpy(np.concatenate([path[pick] for path, pick in zip(tree.paths, picks, strict=True)]))
-    mixing, loss = tree_mixing(backbone, tree), None
-    if group := vars(backbone).get("context_group"):
-
-        def run(tokens: np.ndarray, positions: np.ndarray, attend: Attend) -> Tensor:
-            return run_backbone(backbone, tokens, positions, attend=attend).last_hidden_state[0]
-
-        hidden = run_split(run, tree.tokens, tree.positions, mixing["attend"], group)
-    elif router_loss:
-        output = run_backbone(backbone, tree.tokens, tree.positions, output_router_logits=True, **mixing)
-        hidden, loss = output.last_hidden_state[0], _router_loss(backbone, tree, output.router_logits)
-    else:
-        hidden = run_backbone(backbone, tree.tokens, tree.positions, **mixing).last_hidden_state[0]
-    return Hidden(hidden, nodes.to(hidden.device), loss)
+    rows = [row[present > 0][:end].tolist() for row, present, end in zip(ids, real, ends, strict=True)]
+    outputs, paths = _walked(backbone, rows, router_loss)
+    nodes = torch.from_numpy(np.concatenate([path[pick] for path, pick in zip(paths, picks, strict=True)]))
+    loss = _router_loss(backbone, outputs, paths) if router_loss else None
+    return Hidden(outputs[HIDDEN], nodes.to(outputs[HIDDEN].device), loss)
 
 
 def _shared_log_probs(

@@ -6,8 +6,9 @@ from transformers import PreTrainedModel
 from fairl_steps.core.errors import UserError
 from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.prefix.batches import batch_of
+from fairl_steps.lib.prefix.forward import limits_of, scoring_budget
+from fairl_steps.lib.prefix.packing import pack_by_token_budget
 from fairl_steps.lib.prefix.shortcuts import is_shared
-from fairl_steps.lib.prefix.tree import pack_by_token_budget
 
 
 @torch.no_grad()
@@ -17,7 +18,8 @@ def log_likelihoods(model: PreTrainedModel, groups: list[list[Sequence]], budget
     # Options of one token, such as letters, are all read from one pass over their question.
     items = [[sequence.ids[:-1] for sequence in group] for group in groups]
     items = [item[:1] if is_shared(model) and item.count(item[0]) == len(item) else item for item in items]
-    for batch in pack_by_token_budget(items, budget, shared=is_shared(model)):
+    limits_of(model).tokens = budget
+    for batch in pack_by_token_budget(items, scoring_budget(model, budget), shared=is_shared(model)):
         inputs = batch_of([sequence for index in batch for sequence in groups[index]], 0, model.device)
         sums = model(**inputs, fused_lm_head=True).log_probs.sum(1)
         if not sums.isfinite().all():

@@ -18,6 +18,10 @@ class Shortcuts:
     # The others all need this one.
     shared_prefixes: bool = False
     fused_layers: bool = False
+    # A prefix's keys and values are not copied for each branch.
+    joined_attention: bool = False
+    # A tree goes through the model in chunks, which later micro-batches can share.
+    chunked_walk: bool = False
     # TRL's Triton kernels for recurrent layers.
     state_kernels: bool = False
     # The built-in sampler, in place of `generate`.

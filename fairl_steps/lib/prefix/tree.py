@@ -1,7 +1,8 @@
-"""Folds sequences into a prefix tree, and packs batches so that sequences with a common beginning stay together."""
+"""Folds sequences into a prefix tree, and describes the chunks of it that go through a model at one time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +19,10 @@ def common_prefix(a: Ids, b: Ids) -> int:
 
 @dataclass
 class Tree:
-    """One node for each distinct (parent, token). A branch is a run of nodes that continues an earlier path."""
+    """One node for each distinct (parent, token). A branch is a run of nodes that continues an earlier path.
+
+    Nodes are numbered depth first, so a node's descendants follow it without a gap.
+    """
 
     tokens: np.ndarray
     positions: np.ndarray
@@ -27,18 +31,31 @@ class Tree:
     # For each branch, in node order: how many nodes it adds, and the whole path that ends with them.
     branches: list[tuple[int, np.ndarray]]
 
-    def segments(self) -> list["Segment"]:
-        """The branches, cut wherever another leaves them or a sequence ends. Parents come before their children."""
-        forks = {int(path[-added - 1]) for added, path in self.branches if added < len(path)}
-        last_nodes = sorted(forks | {int(path[-1]) for path in self.paths})
-        segments: list[Segment] = []
-        ending_at = {node: number for number, node in enumerate(last_nodes)}
+    @cached_property
+    def parents(self) -> np.ndarray:
+        """Of each node; -1 for a first token."""
+        parents = np.arange(len(self.tokens)) - 1
         for added, path in self.branches:
-            done = len(path) - added
-            for end in (done + 1 + np.flatnonzero(np.isin(path[done:], last_nodes))).tolist():
-                segments.append(Segment(path[done:end], path[:done], ending_at[path[done - 1]] if done else None))
-                done = end
-        return segments
+            parents[path[-added]] = path[-added - 1] if added < len(path) else -1
+        return parents
+
+    @cached_property
+    def subtree_ends(self) -> np.ndarray:
+        """For each node, the first one after its descendants."""
+        ends = np.empty(len(self.tokens), np.int64)
+        for _, path in self.branches:
+            ends[path] = path[-1] + 1
+        return ends
+
+    @cached_property
+    def _leaves(self) -> np.ndarray:
+        return np.array([path[-1] for _, path in self.branches])
+
+    def path_to(self, node: int) -> np.ndarray:
+        return self.branches[np.searchsorted(self._leaves, node)][1][: self.positions[node] + 1]
+
+    def whole(self) -> "Chunk":
+        return Chunk(self, np.arange(len(self.tokens)))
 
 
 @dataclass
@@ -46,9 +63,40 @@ class Segment:
     """Nodes that follow one another, with no fork between them."""
 
     nodes: np.ndarray
-    ancestors: np.ndarray
-    # The number of the segment that it continues.
-    parent: int | None
+    # The node that it continues, or -1.
+    parent: int
+
+
+@dataclass
+class Chunk:
+    """Some of a tree's nodes, in order. Their other ancestors have been through the model already."""
+
+    tree: Tree
+    nodes: np.ndarray
+
+    def segments(self, also_ending_at: Ids | np.ndarray = ()) -> list[Segment]:
+        """The nodes, cut wherever a branch leaves them. Parents come before their children."""
+        parents = self.tree.parents[self.nodes]
+        starts = np.append(True, parents[1:] != self.nodes[:-1])
+        starts |= np.isin(parents, np.append(parents[starts], also_ending_at))
+        runs = np.split(self.nodes, np.flatnonzero(starts)[1:])
+        return [Segment(run, parent) for run, parent in zip(runs, parents[starts].tolist(), strict=True)]
+
+    @cached_property
+    def branches(self) -> list[tuple[int, np.ndarray]]:
+        """As a tree's."""
+        runs = np.split(self.nodes, 1 + np.flatnonzero(self.tree.parents[self.nodes[1:]] != self.nodes[:-1]))
+        return [(len(run), self.tree.path_to(run[-1])) for run in runs]
+
+    @cached_property
+    def earlier(self) -> np.ndarray:
+        """The ancestors that it does not hold."""
+        return np.setdiff1d(np.concatenate([path[:-added] for added, path in self.branches]), self.nodes)
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """The nodes that it attends to, in the order in which attention gets them."""
+        return np.concatenate([self.earlier, self.nodes])
 
 
 def fold(sequences: list[list[int]]) -> Tree:
@@ -72,41 +120,7 @@ def fold(sequences: list[list[int]]) -> Tree:
     return Tree(np.array(tokens, np.int64), np.array(positions, np.int64), paths, branches)
 
 
-def pack_by_token_budget(
-    items: list[list[list[int]]], budget: int, multiple_of: int = 1, shared: bool = True
-) -> list[list[int]]:
-    """Pack items, each a list of sequences that stay together, into batches of at most `budget` computed tokens.
-
-    Returns the items' indices, in a number of batches that `multiple_of` divides; some may be empty. An item that is
-    over the budget by itself gets a batch of its own. Without `shared`, a batch costs its size with padding.
-    """
-    longest = [max(map(len, item)) for item in items]
-    order = sorted(range(len(items)), key=(lambda n: min(items[n])) if shared else longest.__getitem__)
-    alone, saved = [], []
-    previous: list[int] = []
-    for item in (sorted(items[index]) for index in order):
-        overlaps = [common_prefix(a, b) for a, b in zip([previous, *item], item, strict=False)] if shared else [0]
-        alone.append(sum(map(len, item)) - sum(overlaps[1:]))
-        saved.append(overlaps[0])
-        previous = item[-1]
-
-    def pack(limit: int) -> list[list[int]]:
-        batches: list[list[int]] = []
-        cost = rows = 0
-        for rank, index in enumerate(order):
-            rows += len(items[index])
-            cost = cost + alone[rank] - saved[rank] if shared else rows * longest[index]
-            if not batches or cost > limit:
-                batches.append([])
-                cost, rows = alone[rank], len(items[index])
-            batches[-1].append(index)
-        return batches
-
-    count = -(-len(pack(budget)) // multiple_of) * multiple_of
-    # The lowest limit that needs no more batches makes them even, so that no rank waits long for another.
-    low, high = 0, budget
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(pack(middle)) <= count else (middle, high)
-    batches = pack(high)
-    return batches + [[] for _ in range(count - len(batches))]
+def distinct_positions(sequences: list[list[int]]) -> list[range]:
+    """The positions of their tree's nodes, without building it."""
+    ordered = sorted(sequences)
+    return [range(common_prefix(a, b), len(b)) for a, b in zip([[], *ordered], ordered, strict=False)]

@@ -1,7 +1,7 @@
 """Recurrent layers over a prefix tree: each branch starts from its parent's state."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -10,65 +10,79 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairl_steps.lib.prefix.recurrence import Convolve, Scan
-from fairl_steps.lib.prefix.tree import Tree
+from fairl_steps.lib.prefix.tree import Chunk, Tree
 
 TRITON_CHUNK = 64
 
 
 class TreeStates:
-    """In plain torch, with the model's own functions. `keep` gets each layer's state at the end of every sequence."""
+    """In plain torch, with the model's own functions. A convolution's state is its last inputs, [channels, reach].
 
-    def __init__(self, tree: Tree, keep: Callable[[Tensor], None] | None = None) -> None:
-        self.tree, self.segments, self.keep = tree, tree.segments(), keep
-        self.rows: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
+    `keep(kind, states)` gets a layer's state after each node of `ends`. `recall(kind, node)` gives that after a node of
+    an earlier chunk. `kind` is "convolve" or "scan".
+    """
 
-    def _row(self, reach: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """One row in which each segment follows its last ancestors: its nodes, and the place of each node's output."""
+    def __init__(
+        self,
+        chunk: Chunk,
+        ends: Sequence[int] = (),
+        keep: Callable[[str, Tensor], None] = lambda kind, states: None,
+        recall: Callable[[str, int], Tensor] | None = None,
+    ) -> None:
+        self.chunk, self.ends, self.keep, self.recall = chunk, ends, keep, recall
+        self.segments = chunk.segments(ends)
+        own = {int(segment.nodes[-1]) for segment in self.segments}
+        self.starts = sorted({segment.parent for segment in self.segments} - own - {-1})
+        self.rows: dict[tuple[int, torch.device], list[Tensor]] = {}
+
+    def _recalled(self, kind: str) -> list[Tensor]:
+        return [self.recall(kind, node) for node in self.starts] if self.recall else []
+
+    def _row(self, reach: int, device: torch.device) -> list[Tensor]:
+        """One row in which each segment follows its last ancestors. Gives the columns of its inputs, the place of each
+        node's output, and the columns of the states at `ends`."""
         if (reach, device) not in self.rows:
-            pieces = [piece for s in self.segments for piece in (self._last(s.ancestors, reach), s.nodes)]
+            count = len(self.chunk.nodes)
+            # After the nodes' columns stand the zeros before a first token, and then the recalled states.
+            last = {node: count + n * reach + np.arange(reach) for n, node in enumerate([-1, *self.starts])}
+            pieces = []
+            for segment in self.segments:
+                pieces += [last[segment.parent], np.searchsorted(self.chunk.nodes, segment.nodes)]
+                last[int(segment.nodes[-1])] = np.concatenate(pieces[-2:])[len(segment.nodes) :]
             is_output = np.concatenate([np.full(len(piece), number % 2) for number, piece in enumerate(pieces)])
-            nodes, outputs = (
-                torch.from_numpy(v).to(device) for v in (np.concatenate(pieces), np.flatnonzero(is_output))
-            )
-            self.rows[reach, device] = nodes, outputs
+            indices = np.concatenate(pieces), np.flatnonzero(is_output), np.array([last[node] for node in self.ends])
+            self.rows[reach, device] = [torch.from_numpy(values).to(device) for values in indices]
         return self.rows[reach, device]
 
-    def _last(self, path: np.ndarray, count: int) -> np.ndarray:
-        """A path's last nodes. Before its first stands one more node, whose inputs are 0."""
-        return np.concatenate([np.full(count, len(self.tree.tokens)), path])[len(path) :]
-
     def convolve(self, convolve: Convolve, inputs: Tensor, reach: int) -> Tensor:
-        inputs = F.pad(inputs, (0, 1))
-        if self.keep:
-            last = torch.from_numpy(np.stack([self._last(path, reach) for path in self.tree.paths]))
-            self.keep(inputs[0, :, last].transpose(0, 1))  # [sequences, channels, reach]
-        nodes, outputs = self._row(reach, inputs.device)
-        return convolve(inputs.index_select(2, nodes)).index_select(2, outputs)
+        inputs = torch.cat([F.pad(inputs, (0, reach)), *(state[None] for state in self._recalled("convolve"))], 2)
+        columns, outputs, at_ends = self._row(reach, inputs.device)
+        if self.ends:
+            self.keep("convolve", inputs[0, :, at_ends].transpose(0, 1))
+        return convolve(inputs.index_select(2, columns)).index_select(2, outputs)
 
     def scan(self, many_tokens: Scan, one_token: Scan, inputs: list[Tensor]) -> Tensor:
-        lengths = [len(segment.nodes) for segment in self.segments]
-        outputs: list[Tensor] = []
-        states: list[Tensor] = []
+        lengths, outputs = [len(segment.nodes) for segment in self.segments], []
+        states = {node: state[None] for node, state in zip(self.starts, self._recalled("scan"), strict=True)}
         for segment, *pieces in zip(self.segments, *(values.split(lengths, 1) for values in inputs), strict=True):
-            output, state = many_tokens(pieces, None if segment.parent is None else states[segment.parent])
+            output, states[int(segment.nodes[-1])] = many_tokens(pieces, states.get(segment.parent))
             outputs.append(output)
-            states.append(state)
-        if self.keep:
-            by_last_node = {segment.nodes[-1]: state for segment, state in zip(self.segments, states, strict=True)}
-            self.keep(torch.cat([by_last_node[path[-1]] for path in self.tree.paths]))
+        if self.ends:
+            self.keep("scan", torch.cat([states[node] for node in self.ends]))
         return torch.cat(outputs, 1)
 
 
 def triton_arguments(tree: Tree, device: torch.device) -> dict[str, object]:
     """The tree as TRL's kernels take it."""
-    segments = tree.segments()
-    depths: list[int] = []
-    for segment in segments:
-        depths.append(0 if segment.parent is None else depths[segment.parent] + 1)
+    segments = tree.whole().segments()
+    ending_at = {-1: -1} | {int(segment.nodes[-1]): number for number, segment in enumerate(segments)}
+    parents, depths = [ending_at[segment.parent] for segment in segments], list[int]()
+    for parent in parents:
+        depths.append(0 if parent < 0 else depths[parent] + 1)
     lengths = [len(segment.nodes) for segment in segments]
     indices = {
         "tree_cu_seqlens_q": [0, *accumulate(lengths)],
-        "tree_segment_parents": [-1 if segment.parent is None else segment.parent for segment in segments],
+        "tree_segment_parents": parents,
         "tree_segment_depths": depths,
     }
     return {

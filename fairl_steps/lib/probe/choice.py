@@ -21,6 +21,8 @@ from fairl_steps.lib.probe.verdicts import Judge
 WITHOUT = {
     "shared_prefixes": "using the stock forward pass, without shared prefixes",
     "fused_layers": "using the stock layers, not fairl's fused ones",
+    "joined_attention": "copying a prefix's keys and values for each branch",
+    "chunked_walk": "running each micro-batch in one pass, however long its rows are",
     "state_kernels": "running the recurrent layers branch by branch, without TRL's kernels",
     "sampler_cache": "generating with Transformers' `generate`, not fairl's sampler",
     "cuda_graphs": "generating without CUDA graphs",
@@ -87,7 +89,7 @@ def take_shortcuts(
     if reason:
         say(f"{WITHOUT['shared_prefixes']}: {reason}")
         return Shortcuts()
-    forward, sampling = ["shared_prefixes", "fused_layers"], ["sampler_cache"]
+    forward, sampling = ["shared_prefixes", "fused_layers", "joined_attention", "chunked_walk"], ["sampler_cache"]
     if carries_state(model.config) and torch.cuda.is_available() and find_spec("triton"):
         forward.append("state_kernels")
     if is_resident(model) and not is_sharded_by_fsdp(model) and can_use_cuda_graphs(model):

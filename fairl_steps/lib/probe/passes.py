@@ -1,6 +1,6 @@
 """The probe's rows, and the passes over them that are compared: stock, shared, and through the sampler."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
@@ -17,13 +17,17 @@ from fairl_steps.lib.models.families import text_backbone
 from fairl_steps.lib.models.head import all_logits
 from fairl_steps.lib.prefix.attention import Options
 from fairl_steps.lib.prefix.batches import padded
-from fairl_steps.lib.prefix.forward import run_backbone, tree_mixing
-from fairl_steps.lib.prefix.tree import fold
+from fairl_steps.lib.prefix.chunks import HIDDEN, Kept, Past, run_backbone, run_chunk, tree_mixing
+from fairl_steps.lib.prefix.shortcuts import shortcuts_of
+from fairl_steps.lib.prefix.tree import Chunk, fold
+from fairl_steps.lib.prefix.walk import Walk
 from fairl_steps.lib.probe.residence import decoder_layers
 
 REPLIES, REPLY_TOKENS = 2, 4
 # The row whose gradient is taken. In the tree, other branches stand both before and after it.
 WATCHED = 3
+# The walk's second chunk begins within the first question, so it continues the first chunk in two places.
+CHUNK_TOKENS = 24
 
 
 @dataclass
@@ -73,11 +77,14 @@ class Probe:
             for up, original in zip(ups, originals, strict=True):
                 up.data = original
 
+    def _offsets(self) -> Tensor:
+        size = self.backbone.get_input_embeddings().weight.shape[1]
+        return torch.zeros(len(self.tree.tokens), size, requires_grad=self.learning)
+
     @contextmanager
-    def _watching_inputs(self, nodes: Tensor) -> Iterator[Tensor]:
+    def _watching_inputs(self, nodes: Tensor, offsets: Tensor | None = None) -> Iterator[Tensor]:
         """Gives zeros, [nodes, embedding size], that are added to the embeddings. `nodes` has the tokens' shape."""
-        embeddings = self.backbone.get_input_embeddings()
-        offsets = torch.zeros(len(self.tree.tokens), embeddings.weight.shape[1], requires_grad=self.learning)
+        embeddings, offsets = self.backbone.get_input_embeddings(), self._offsets() if offsets is None else offsets
         with embeddings.register_forward_hook(lambda _, __, output: output + offsets[nodes].to(output)):
             yield offsets
 
@@ -121,7 +128,7 @@ class Probe:
         tokens = tree.tokens
         if other_neighbours:
             tokens = np.where(self.on_watched_path, tokens, np.random.default_rng(1).choice(self.ordinary, len(tokens)))
-        mixing = tree_mixing(self.backbone, tree)
+        mixing = tree_mixing(self.backbone, tree.whole())
 
         def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             windows.add(options.window)
@@ -135,6 +142,19 @@ class Probe:
         measured = self._measured(outputs, outputs[tree.paths[WATCHED]], offsets)
         measured.windows = windows
         return measured
+
+    def walked(self) -> Pass:
+        """In chunks, and with joined attention however few copies that saves, as far as those shortcuts are on."""
+        offsets = self._offsets()
+
+        def run(chunk: Chunk, past: Past, ends: Sequence[int]) -> Kept:
+            with self._watching_inputs(torch.from_numpy(chunk.nodes)[None], offsets):
+                return run_chunk(self.backbone, chunk, past, ends, most_copies=0)
+
+        walk = Walk([self.rows], CHUNK_TOKENS if shortcuts_of(self.model).chunked_walk else len(self.tree.tokens))
+        hidden = walk.run(0, [], run)[0][HIDDEN]
+        outputs = hidden if self.is_scorer else all_logits(self.model, hidden)
+        return self._measured(outputs, outputs[self.tree.paths[WATCHED]], offsets)
 
     def sampled(self) -> tuple[Tensor, list[int]]:
         """The sampler's logits when it is made to write the probe's replies, and the node of each."""

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fairl_steps.lib.models.families import has_experts
 from fairl_steps.lib.prefix.obstacles import has_sliding_window
-from fairl_steps.lib.probe.passes import Probe
+from fairl_steps.lib.prefix.shortcuts import shortcuts_of
+from fairl_steps.lib.probe.passes import Pass, Probe
 
 # A shortcut may differ from the stock path by this many times what a little noise in each layer changes.
 MARGIN = 2
@@ -53,10 +54,18 @@ class Judge:
             return "tokens of one branch reach another"
         if has_sliding_window(probe.model.config) and not any(shared.windows):
             return "its layers do not tell attention of their sliding window"
-        segments = [torch.from_numpy(segment.nodes) for segment in probe.tree.segments()]
+        taken = shortcuts_of(probe.model)
+        walks = taken.chunked_walk or taken.joined_attention
+        return self._differs(shared) or (self._differs(probe.walked()) if walks else None)
+
+    def _differs(self, shared: Pass) -> str | None:
+        watched = self.probe.on_watched_path
+        segments = [torch.from_numpy(segment.nodes) for segment in self.probe.tree.whole().segments()]
         if difference := self._outputs_differ(distances(shared.outputs, self.stock.outputs), segments):
             return difference
-        for name, rows in (("input_gradient", watched), ("adapter_gradient", 0)):
+        # The system prompt's gradient comes through everything that a walk passes back.
+        gradients = ("input_gradient", watched), ("input_gradient", segments[1]), ("adapter_gradient", 0)
+        for name, rows in gradients:
             found, expected, noisy = (vars(one)[name] for one in (shared, self.stock, self.noisy))
             if found is not None:
                 error, noise = (float(distances(one[rows], expected[rows]).median()) for one in (found, noisy))

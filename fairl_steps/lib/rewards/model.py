@@ -17,8 +17,8 @@ from fairl_steps.lib.models.loading import context_length, load_chat
 from fairl_steps.lib.models.offload import on_device
 from fairl_steps.lib.prefix.batches import batch_of
 from fairl_steps.lib.prefix.forward import patch_forward_for_scores
+from fairl_steps.lib.prefix.packing import pack_by_token_budget
 from fairl_steps.lib.prefix.shortcuts import is_shared
-from fairl_steps.lib.prefix.tree import pack_by_token_budget
 from fairl_steps.lib.probe.choice import take_shortcuts
 from fairl_steps.lib.rewards.base import Completion, checked
 

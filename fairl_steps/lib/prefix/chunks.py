@@ -1,0 +1,134 @@
+"""Runs one chunk of a prefix tree through a model, from what earlier chunks have left of its ancestors."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import ModelOutput
+
+from fairl_steps.lib.models.families import carries_state
+from fairl_steps.lib.prefix.attention import Attend, Options
+from fairl_steps.lib.prefix.context_parallel import run_split
+from fairl_steps.lib.prefix.shortcuts import shortcuts_of
+from fairl_steps.lib.prefix.tree import Chunk
+from fairl_steps.lib.prefix.tree_attention import MOST_COPIES, TreeAttention
+from fairl_steps.lib.prefix.tree_states import TreeStates, triton_arguments
+
+# What a chunk leaves. By layer: "key" and "value" for each node, and "convolve" and "scan" for each of its ends.
+# With no layer, for each node: "hidden" and perhaps "router".
+Kept = dict[tuple[nn.Module | None, str], Tensor]
+HIDDEN, ROUTER = (None, "hidden"), (None, "router")
+
+
+def run_backbone(
+    backbone: PreTrainedModel, tokens: Tensor | np.ndarray, positions: Tensor | np.ndarray, **mixing: object
+) -> ModelOutput:
+    """Runs tokens that stand in one row. `mixing` says how they meet: `attend` and, for recurrent layers, `recur`."""
+    tokens, positions = (torch.as_tensor(values, device=backbone.device)[None] for values in (tokens, positions))
+    return backbone(input_ids=tokens, position_ids=positions, use_cache=False, **mixing)
+
+
+def tree_attention(backbone: PreTrainedModel, chunk: Chunk, most_copies: int = MOST_COPIES) -> TreeAttention:
+    return TreeAttention(chunk, backbone.attention_kernel, shortcuts_of(backbone).joined_attention, most_copies)
+
+
+def tree_mixing(backbone: PreTrainedModel, chunk: Chunk) -> dict[str, Any]:
+    """The arguments with which each node of a whole tree meets its ancestors alone."""
+    mixing: dict[str, Any] = {"attend": tree_attention(backbone, chunk)}
+    if shortcuts_of(backbone).state_kernels:
+        return mixing | triton_arguments(chunk.tree, backbone.device)
+    return mixing | {"recur": TreeStates(chunk)} if carries_state(backbone.config) else mixing
+
+
+@dataclass
+class Past:
+    """What a chunk reads of earlier ones."""
+
+    # The rows that hold `chunk.earlier`, in that order.
+    rows: list[tuple[Kept, Tensor]] = field(default_factory=list)
+    # For each node that one of its branches continues, where its states are.
+    states: dict[int, tuple[Kept, int]] = field(default_factory=dict)
+
+    def before(self, layer: nn.Module, kind: str, own: Tensor) -> Tensor:
+        earlier = [kept[layer, kind].index_select(0, rows.to(own.device)) for kept, rows in self.rows]
+        return torch.cat([*earlier, own]) if earlier else own
+
+    def state(self, layer: nn.Module, kind: str, node: int) -> Tensor:
+        kept, row = self.states[node]
+        return kept[layer, kind][row]
+
+
+class _Keeper:
+    def __init__(self, is_open: bool) -> None:
+        self.kept: Kept = {}
+        self.is_open = is_open
+
+    def keep(self, layer: nn.Module, kind: str, states: Tensor) -> None:
+        if self.is_open:
+            self.kept[layer, kind] = states
+
+    def close(self) -> Kept:
+        """Activation checkpointing runs the layers again, and what they give then is not to be kept."""
+        kept, self.kept, self.is_open = self.kept, {}, False
+        return kept
+
+
+def _with_own_states(past: Past, keeper: _Keeper) -> Callable[..., tuple[object, dict[str, Any]]]:
+    """A hook that tells each recurrent layer where its states are."""
+
+    def hook(layer: nn.Module, arguments: object, named: dict[str, Any]) -> tuple[object, dict[str, Any]]:
+        recur = copy(named["recur"])
+        recur.keep, recur.recall = partial(keeper.keep, layer), partial(past.state, layer)
+        return arguments, named | {"recur": recur}
+
+    return hook
+
+
+def run_chunk(
+    backbone: PreTrainedModel,
+    chunk: Chunk,
+    past: Past,
+    ends: Sequence[int],
+    router_logits: bool = False,
+    most_copies: int = MOST_COPIES,
+) -> Kept:
+    """`ends` are the nodes that later chunks continue."""
+    keeper, over_tree = _Keeper(bool(ends)), tree_attention(backbone, chunk, most_copies)
+    tokens, positions = chunk.tree.tokens[chunk.nodes], chunk.tree.positions[chunk.nodes]
+
+    def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        keeper.keep(layer, "key", key)
+        keeper.keep(layer, "value", value)
+        return over_tree(layer, query, past.before(layer, "key", key), past.before(layer, "value", value), options)
+
+    if group := vars(backbone).get("context_group"):
+
+        def run(tokens: np.ndarray, positions: np.ndarray, attend: Attend) -> Tensor:
+            return run_backbone(backbone, tokens, positions, attend=attend).last_hidden_state[0]
+
+        hidden = run_split(run, tokens, positions, attend, group)
+        return keeper.close() | {HIDDEN: hidden}
+
+    arguments: dict[str, object] = {"attend": attend} | ({"output_router_logits": True} if router_logits else {})
+    with ExitStack() as hooks:
+        if shortcuts_of(backbone).state_kernels and len(chunk.nodes) == len(chunk.tree.tokens) and not ends:
+            arguments |= triton_arguments(chunk.tree, backbone.device)
+        elif carries_state(backbone.config):
+            arguments["recur"] = TreeStates(chunk, ends)
+            for layer in backbone.modules() if ends or past.rows else []:
+                if isinstance(layer, GradientCheckpointingLayer):
+                    hook = _with_own_states(past, keeper)
+                    hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+        output = run_backbone(backbone, tokens, positions, **arguments)
+    kept = keeper.close() | {HIDDEN: output.last_hidden_state[0]}
+    if router_logits and output.router_logits:
+        kept[ROUTER] = torch.stack([logits.to(backbone.device) for logits in output.router_logits], 1)
+    return kept

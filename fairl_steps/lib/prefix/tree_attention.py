@@ -1,0 +1,64 @@
+"""Attention over a chunk of a prefix tree: each node attends once, to its ancestors."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fairl_steps.lib.prefix.attention import BranchAttention, Options, fits_flash_kernel, has_flash_kernel
+from fairl_steps.lib.prefix.joined_attention import JoinedAttention, Level, blocks_of, in_levels
+from fairl_steps.lib.prefix.tree import Chunk
+
+# On a GPU, one call on a few copies of the keys moves less memory than joining the outputs of several calls.
+MOST_COPIES = 4
+
+
+class TreeAttention:
+    """`kernel` is the implementation that the model was loaded with. Unless it `joins`, branches copy their keys."""
+
+    def __init__(self, chunk: Chunk, kernel: str, joins: bool, most_copies: int = MOST_COPIES) -> None:
+        self.chunk, self.kernel = chunk, kernel
+        lengths = [len(path) for _, path in chunk.branches]
+        self.longest, self.has_many_copies = max(lengths), sum(lengths) > most_copies * len(chunk.keys)
+        self.blocks = blocks_of(chunk) if joins and sum(lengths) > len(chunk.nodes) else []
+        self.levels: dict[torch.device, list[Level]] = {}
+        self.copying: dict[tuple[int | None, torch.device], tuple[BranchAttention, Tensor | None]] = {}
+
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        """`key` and `value` are those of `chunk.keys`."""
+        window = options.window if options.window and options.window < self.longest else None
+        if window is None and self._can_join(query, options):
+            return self._joined(query, key, value, options)
+        if (window, key.device) not in self.copying:
+            self.copying[window, key.device] = self._by_branch(window, key.device)
+        attend, copies = self.copying[window, key.device]
+        if copies is not None:
+            key, value = key.index_select(0, copies), value.index_select(0, copies)
+        return attend(layer, query, key, value, options)
+
+    def _can_join(self, query: Tensor, options: Options) -> bool:
+        # Transformers runs a model with sinks as "eager" for want of another way.
+        is_torchs = self.kernel == "sdpa" or (self.kernel == "eager" and options.sinks is not None)
+        if not self.blocks or not is_torchs or options.dropout or options.softcap is not None:
+            return False
+        pays = self.has_many_copies or options.sinks is not None
+        return query.is_cpu or (pays and has_flash_kernel(query.device) and fits_flash_kernel(query, options))
+
+    def _joined(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        if not query.is_cpu and query.device not in self.levels:
+            self.levels[query.device] = in_levels(self.blocks, query.device)
+        size, calls = value.shape[-1], self.levels.get(query.device, self.blocks)
+        if size < query.shape[-1]:  # The kernels want one size.
+            value = F.pad(value, (0, query.shape[-1] - size))
+        output: Tensor = JoinedAttention.apply(query, key, value, options.sinks, options.scale, calls)
+        return output[..., :size]
+
+    def _by_branch(self, window: int | None, device: torch.device) -> tuple[BranchAttention, Tensor | None]:
+        """With the keys that each branch has to copy, which a window keeps few."""
+        chunk = self.chunk
+        seen = [path[-(added + window - 1) :] if window else path for added, path in chunk.branches]
+        attend = BranchAttention([added for added, _ in chunk.branches], list(map(len, seen)), self.kernel, device)
+        if np.array_equal(nodes := np.concatenate(seen), chunk.keys):
+            return attend, None
+        order = np.argsort(chunk.keys)
+        return attend, torch.from_numpy(order[np.searchsorted(chunk.keys, nodes, sorter=order)]).to(device)

@@ -1,0 +1,181 @@
+"""Walks the tree of a step's micro-batches depth first, in chunks of bounded size.
+
+A prefix that later micro-batches share goes through the model once, and its keys, values and states are kept. Their
+gradients add up as those micro-batches go by, and are passed on in the backward pass of the last. So each micro-batch
+is still one forward and one backward pass, as DDP and DeepSpeed expect.
+
+Only a micro-batch's last chunk keeps its activations. The others are computed again when their gradients are known.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fairl_steps.lib.prefix.chunks import HIDDEN, ROUTER, Kept, Past
+from fairl_steps.lib.prefix.packing import worth_carrying
+from fairl_steps.lib.prefix.tree import Chunk, fold
+
+Rows = list[list[int]]
+RunChunk = Callable[[Chunk, Past, Sequence[int]], Kept]
+
+
+@dataclass(eq=False)
+class Visit:
+    """One chunk's way through the model."""
+
+    chunk: Chunk
+    # The micro-batch in whose backward pass it takes part.
+    last_batch: int
+    is_recomputed: bool
+    # Runs of `chunk.earlier`, each with the visit that holds it.
+    sources: list[tuple["Visit", np.ndarray]]
+    # The nodes that later chunks continue, and how many of those chunks have yet to run.
+    ends: list[int] = field(default_factory=list)
+    readers: int = 0
+    kept: Kept = field(default_factory=dict)
+    # Stand-ins for `kept`, in which the gradients of earlier backward passes add up.
+    detached: Kept = field(default_factory=dict)
+
+    def read_in(self, batch: int) -> Kept:
+        """What it has left, for a reader that takes part in this micro-batch's backward pass."""
+        if batch == self.last_batch:
+            return self.kept
+        if not self.detached:
+            self.detached = {name: one.detach().requires_grad_(one.requires_grad) for name, one in self.kept.items()}
+        return self.detached
+
+    def continued_nodes(self) -> list[tuple["Visit", int]]:
+        parents = self.chunk.tree.parents[self.chunk.nodes]
+        return [(source, node) for source, nodes in self.sources for node in nodes[np.isin(nodes, parents)].tolist()]
+
+    def run(self, run_chunk: RunChunk) -> None:
+        if self.kept:
+            return
+        past = Past()
+        for source, nodes in self.sources:
+            source.run(run_chunk)
+            rows = torch.from_numpy(np.searchsorted(source.chunk.nodes, nodes))
+            past.rows.append((source.read_in(self.last_batch), rows))
+        for source, node in self.continued_nodes():
+            past.states[node] = source.read_in(self.last_batch), source.ends.index(node)
+        work = partial(run_chunk, self.chunk, past, self.ends)
+        if self.is_recomputed and torch.is_grad_enabled():
+            # Sharded weights are fetched and released in hooks, so the pass has to run to its end.
+            work = partial(checkpoint, work, use_reentrant=False, early_stop=False, determinism_check="none")
+        self.kept = work()
+        for source, _ in self.sources:
+            source.readers -= 1
+            if not source.readers and not torch.is_grad_enabled():
+                source.kept = {name: values for name, values in source.kept.items() if name in (HIDDEN, ROUTER)}
+
+
+class PassOn(torch.autograd.Function):
+    """The loss as it is. Its backward pass also gives each tensor the gradient that has been saved up for it."""
+
+    @staticmethod
+    def forward(context: Any, loss: Tensor, gradients: list[Tensor], *tensors: Tensor) -> Tensor:
+        context.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return gradient, None, *vars(context).pop("gradients")
+
+
+class Walk:
+    """`batches` holds each micro-batch's rows, and `budget` is the most tokens of a chunk.
+
+    `agree` turns this rank's number of chunks in a micro-batch into the number that every rank is to run.
+    """
+
+    def __init__(self, batches: list[Rows], budget: int, agree: Callable[[int], int] = int) -> None:
+        self.batches, self.tree = batches, fold([row for rows in batches for row in rows])
+        bounds = pairwise([0, *accumulate(map(len, batches))])
+        self.paths = [self.tree.paths[start:stop] for start, stop in bounds]
+        self.visits: list[Visit] = []
+        # For each micro-batch: the visits that it reads, its nodes, and each one's place among those visits' outputs.
+        self.readings: list[tuple[list[Visit], np.ndarray, np.ndarray]] = []
+        last_use = np.zeros(len(self.tree.tokens), np.int64)
+        for number, paths in enumerate(self.paths):
+            last_use[np.concatenate(paths)] = number
+        # For each node, the visit that has it, or -1.
+        holders = np.full(len(self.tree.tokens), -1)
+        for number in range(len(batches)):
+            self._plan(number, holders, last_use > number, budget, agree)
+        for visit in reversed(self.visits):
+            for source, _ in visit.sources:
+                source.last_batch, source.readers = max(source.last_batch, visit.last_batch), source.readers + 1
+            for source, node in visit.continued_nodes():
+                source.ends = sorted({*source.ends, node})
+
+    def _plan(
+        self, batch: int, holders: np.ndarray, comes_again: np.ndarray, budget: int, agree: Callable[[int], int]
+    ) -> None:
+        needed = np.unique(np.concatenate(self.paths[batch]))
+        # Every micro-batch runs something, since the ranks reduce their gradients together.
+        new = np.union1d(needed[holders[needed] < 0], needed[-1:] if holders[needed].min() >= 0 else needed[:0])
+        carried = new[comes_again[new]]
+        carried = carried[:-1] if len(carried) == len(new) else carried
+        carried = carried if worth_carrying(len(carried), budget) else carried[:0]
+        own = np.setdiff1d(new, carried)
+        before, first = holders[own], len(self.visits)
+        # The last chunk is the largest, since it alone is not computed again.
+        cut = (np.split(nodes, range(len(nodes) % budget, len(nodes), budget)) for nodes in (carried, own))
+        chunks = [nodes for several in cut for nodes in several if len(nodes)]
+        idle = agree(len(chunks)) - len(chunks)
+        for nodes in [needed[:1]] * idle + chunks:
+            chunk = Chunk(self.tree, nodes)
+            runs = np.split(chunk.earlier, 1 + np.flatnonzero(np.diff(holders[chunk.earlier])))
+            sources = [(self.visits[holders[run[0]]], run) for run in runs if len(run)]
+            holders[nodes] = len(self.visits)
+            self.visits.append(Visit(chunk, batch, nodes is not chunks[-1], sources))
+        read = np.union1d(holders[needed], np.arange(first, len(self.visits))).tolist()
+        places, offset = np.empty(len(needed), np.int64), 0
+        for number in read:
+            visit, is_held = self.visits[number], holders[needed] == number
+            places[is_held] = offset + np.searchsorted(visit.chunk.nodes, needed[is_held])
+            visit.last_batch, offset = batch, offset + len(visit.chunk.nodes)
+        self.readings.append(([self.visits[number] for number in read], needed, places))
+        holders[own] = before
+
+    def paths_of(self, batch: int, rows: Rows) -> list[np.ndarray] | None:
+        """Each row's nodes; or None, unless each is the beginning of one of the micro-batch's rows."""
+        planned, paths = self.batches[batch], []
+        order = sorted(range(len(planned)), key=planned.__getitem__)
+        for row in rows:
+            place = bisect_left(order, row, key=planned.__getitem__)
+            if place == len(order) or planned[order[place]][: len(row)] != row:
+                return None
+            paths.append(self.paths[batch][order[place]][: len(row)])
+        return paths
+
+    def run(self, batch: int, paths: list[np.ndarray], run_chunk: RunChunk) -> tuple[Kept, list[np.ndarray]]:
+        """The model's outputs, and the paths as places among them."""
+        visits, nodes, places = self.readings[batch]
+        for visit in visits:
+            visit.run(run_chunk)
+        read = [visit.read_in(batch) for visit in visits]
+        outputs = read[0]
+        if read[1:]:
+            outputs = {name: torch.cat([kept[name] for kept in read]) for name in (HIDDEN, ROUTER) if name in outputs}
+        return outputs, [places[np.searchsorted(nodes, path)] for path in paths]
+
+    def finish(self, batch: int, loss: Tensor) -> Tensor:
+        """Call with each micro-batch's loss, before its backward pass."""
+        tensors, gradients = [], []
+        for visit in (visit for visit in self.visits if visit.last_batch == batch):
+            for name, stand_in in visit.detached.items():
+                # A gradient of 0 still takes the pass through every layer, in the same order on every rank.
+                if stand_in.grad is not None or (name == HIDDEN and stand_in.requires_grad):
+                    tensors.append(visit.kept[name])
+                    gradients.append(torch.zeros_like(stand_in) if stand_in.grad is None else stand_in.grad)
+            visit.kept, visit.detached = {}, {}
+        return PassOn.apply(loss, gradients, *tensors) if tensors else loss

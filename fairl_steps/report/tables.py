@@ -127,6 +127,8 @@ def lineage(spec: ReportSpec, manifests: dict[str, Manifest], findings: Findings
                 key: manifest.get(key)
                 for key in ("steps", "duration", "date", "precision", "hardware", "packages", "seed")
             }
+            | {f"tokens_{name}": manifest.get("tokens", {}).get(name) for name in ("rows", "distinct", "computed")}
+            | {"mfu": manifest.get("mfu")}
             | {"fingerprint": artifact, "weights": manifest["output_hash"], "settings": settings}
         )
     return rows

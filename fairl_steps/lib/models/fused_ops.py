@@ -31,7 +31,7 @@ class FrozenProjection(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         (weight,) = context.saved_tensors
-        return gradient.to(weight.dtype) @ weight, None
+        return project(gradient.to(weight.dtype), weight.T, None), None
 
 
 class AdaptedProjection(torch.autograd.Function):
@@ -50,7 +50,7 @@ class AdaptedProjection(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         states, narrow, weight, down, up = context.saved_tensors
         of_narrow = (gradient @ up).mul_(context.scale)
-        of_states = (gradient @ weight).addmm_(of_narrow, down) if context.needs_input_grad[0] else None
+        of_states = project(gradient, weight.T, None).addmm_(of_narrow, down) if context.needs_input_grad[0] else None
         return of_states, None, None, of_narrow.T @ states, gradient.T @ narrow, None
 
 

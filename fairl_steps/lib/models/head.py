@@ -64,7 +64,7 @@ class InOnePass(torch.autograd.Function):
             if "entropy" in head.outputs:
                 values["entropy"] = log_total - logits.mul_(probs).sum(-1)
             if learning:
-                hidden_grads.append((head.weight[target] - probs @ head.weight) * factor)
+                hidden_grads.append((head.weight[target] - project(probs, head.weight.T, None)) * factor)
             found.append(values)
         if learning:
             context.head = head

@@ -1,12 +1,15 @@
 """Attention over a chunk of a prefix tree: each node attends once, to its ancestors."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fairl_steps.lib.prefix.attention import BranchAttention, Options, fits_flash_kernel, has_flash_kernel
-from fairl_steps.lib.prefix.joined_attention import JoinedAttention, Level, blocks_of, in_levels
+from fairl_steps.lib.prefix.joined_attention import Blocks, JoinedAttention, blocks_of, in_levels
+from fairl_steps.lib.prefix.tiled_attention import is_quicker_in_tiles, large_ones_in_tiles
 from fairl_steps.lib.prefix.tree import Chunk
 
 # On a GPU, one call on a few copies of the keys moves less memory than joining the outputs of several calls.
@@ -20,8 +23,8 @@ class TreeAttention:
         self.chunk, self.kernel = chunk, kernel
         lengths = [len(path) for _, path in chunk.branches]
         self.longest, self.has_many_copies = max(lengths), sum(lengths) > most_copies * len(chunk.keys)
-        self.blocks = blocks_of(chunk) if joins and sum(lengths) > len(chunk.nodes) else []
-        self.levels: dict[torch.device, list[Level]] = {}
+        self.blocks = blocks_of(chunk) if joins else []
+        self.calls: dict[torch.device, Sequence[Blocks]] = {}
         self.copying: dict[tuple[int | None, torch.device], tuple[BranchAttention, Tensor | None]] = {}
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
@@ -44,10 +47,16 @@ class TreeAttention:
         pays = self.has_many_copies or options.sinks is not None
         return query.is_cpu or (pays and has_flash_kernel(query.device) and fits_flash_kernel(query, options))
 
+    def _calls(self, query: Tensor) -> Sequence[Blocks]:
+        if not query.is_cpu:
+            return in_levels(self.blocks, query.device)
+        in_tiles = query.dtype == torch.float32 and is_quicker_in_tiles()
+        return large_ones_in_tiles(self.blocks) if in_tiles else self.blocks
+
     def _joined(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        if not query.is_cpu and query.device not in self.levels:
-            self.levels[query.device] = in_levels(self.blocks, query.device)
-        size, calls = value.shape[-1], self.levels.get(query.device, self.blocks)
+        if query.device not in self.calls:
+            self.calls[query.device] = self._calls(query)
+        size, calls = value.shape[-1], self.calls[query.device]
         if size < query.shape[-1]:  # The kernels want one size.
             value = F.pad(value, (0, query.shape[-1] - size))
         output: Tensor = JoinedAttention.apply(query, key, value, options.sinks, options.scale, calls)

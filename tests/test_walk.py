@@ -1,5 +1,6 @@
 """Attention without copies, and the depth-first walk of a step's tree, against plain Transformers and formulas."""
 
+import itertools
 import random
 from functools import partial
 from itertools import pairwise
@@ -11,13 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from project import METHODS, assert_same_weights, sample_rows, stage
 from test_forward import EVERY_MODEL, both_paths, token_lists
+from tiny import make_tokenizer
 
 from fairl_steps.lib.data.chat import Sequence
+from fairl_steps.lib.prefix import tiled_attention
 from fairl_steps.lib.prefix.batches import batch_of
 from fairl_steps.lib.prefix.forward import limits_of, patch_forward_for_log_probs
 from fairl_steps.lib.prefix.joined_attention import JoinedAttention, blocks_of, in_levels
 from fairl_steps.lib.prefix.tree import distinct_positions, fold
 from fairl_steps.lib.prefix.walk import Walk
+from fairl_steps.train import estimates, workload
 
 micro_batches = st.lists(token_lists.map(lambda rows: rows[:3]), min_size=1, max_size=5)
 
@@ -99,14 +103,17 @@ def agent_rows(turns=5, seed=0):
 
 
 @pytest.mark.parametrize("sinks", [False, True])
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
-def test_joined_attention_is_masked_attention(as_on_a_gpu, sinks, gpu_kernels_on_the_cpu):
+@pytest.mark.parametrize("kernel", ["cpu", "tiles", "gpu"])
+def test_joined_attention_is_masked_attention(kernel, sinks, gpu_kernels_on_the_cpu, monkeypatch):
+    monkeypatch.setattr(tiled_attention, "ROWS", 10)
     rows = [row.ids for seed in (0, 1) for row in agent_rows(seed=seed)]
     for chunk in [fold(rows).whole(), *(visit.chunk for visit in Walk([rows[:4], rows[4:]], 30).visits)]:
         torch.manual_seed(0)
         shapes = [(len(chunk.nodes), 4, 8), *[(len(chunk.keys), 2, 8)] * 2, *[(4,)] * sinks]
         inputs, direction = [torch.randn(shape, requires_grad=True) for shape in shapes], torch.randn(shapes[0])
-        calls = in_levels(blocks_of(chunk), torch.device("cpu")) if as_on_a_gpu else blocks_of(chunk)
+        blocks = blocks_of(chunk)
+        tiles = [tiled_attention.TiledBlock(**vars(block)) for block in blocks]
+        calls = {"cpu": blocks, "tiles": tiles, "gpu": in_levels(blocks, torch.device("cpu"))}[kernel]
         found = JoinedAttention.apply(*inputs[:3], inputs[3] if sinks else None, 0.3, calls)
         expected, _ = plain_attention(*inputs[:3], torch.from_numpy(visible(chunk)), 0.3, *inputs[3:])
         torch.testing.assert_close(found, expected)
@@ -198,3 +205,31 @@ def test_a_step_computes_a_long_prefix_twice_at_most_and_trains_as_the_stock_pat
     assert (tokens["rows"], tokens["distinct"]) == (stock["rows"], stock["distinct"])
     assert 2 * 70 < tokens["distinct"] < tokens["computed"] < 2 * tokens["distinct"] < tokens["rows"]
     assert stock["computed"] >= stock["rows"]
+
+
+def test_the_manifest_counts_tokens_and_operations_as_worked_by_hand(project, monkeypatch):
+    """Each of two steps has the rows `the cat sat` and `the cat dog dog`, with their end tokens."""
+    project.write("rows.jsonl", [{"text": "the cat sat"}, {"text": "the cat dog dog"}])
+    monkeypatch.setattr(workload, "now", itertools.count().__next__)
+    monkeypatch.setattr(workload, "matmul_rate", lambda *_: 1e7)
+    project.run(stages={"s": stage("sft", batch_size=2, max_steps=2)}, export=[])
+    manifest, vocabulary = project.read("stages/s/manifest.json"), len(make_tokenizer())
+    assert manifest["tokens"] == {"rows": 2 * 9, "distinct": 2 * 7, "computed": 2 * 5}
+    in_layer = 32 * (32 + 16 + 16 + 32) + 3 * 32 * 64 + 2 * 32
+    weights, pairs = 2 * in_layer + 32 + 32 * vocabulary, (1 + 2 + 3 + 4) + (3 + 4 + 5)
+    assert manifest["mfu"] == pytest.approx(3 * (2 * 7 * weights + 2 * 4 * 32 * pairs) / 1e7, rel=0.005)
+
+
+def test_a_long_row_needs_no_more_activations_than_its_chunk_in_the_estimate(project):
+    plan = project.set(stages={"s": stage("sft"), "stock": stage("sft", share_prefixes=False, seed=1)}).plan()
+    model = estimates.architecture(plan.job("s").spec.start)
+    walked, stock = (
+        [
+            estimates.estimate(plan.job(name).spec, model, length, False).gpu_memory_gib * 2**30
+            for length in (8192, 81920)
+        ]
+        for name in ("s", "stock")
+    )
+    assert walked[0] == stock[0]
+    assert walked[1] - walked[0] == pytest.approx(3 * 81920 * 2 * 2 * 16 * 2)  # Keys and values of 16, in two layers.
+    assert stock[1] - stock[0] > 5 * (walked[1] - walked[0])

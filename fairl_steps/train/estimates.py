@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from fairl_steps.core.settings.resources import Resources
 from fairl_steps.core.settings.rl import Rl
+from fairl_steps.core.settings.training import Stage
 from fairl_steps.core.specs import ModelRef, Spec
 from fairl_steps.lib.generation.vllm_sizing import cache_bytes_per_token
 from fairl_steps.lib.models.by_layer import layers_of
@@ -16,6 +17,7 @@ from fairl_steps.lib.models.loading import load_config
 from fairl_steps.lib.models.lora_targets import expert_weights
 from fairl_steps.lib.models.quantization import is_packed, published_format
 from fairl_steps.lib.models.throughput import Cost
+from fairl_steps.lib.prefix.obstacles import why_cannot_share_prefixes
 from fairl_steps.train.jobs import TrainSpec
 
 GIB = 2**30
@@ -65,6 +67,18 @@ def parameters_of_helpers(spec: Spec) -> int:
     return sum(parameters_in(architecture(helper)) for helper in spec.helpers.values())
 
 
+def _activations(stage: Stage, config: PreTrainedConfig, longest: int, recompute: bool, split: int) -> float:
+    """The bytes that a micro-batch keeps for its backward pass, on each of the `split` GPUs that share its tokens."""
+    text, budget = config.get_text_config(), stage.micro_batch_tokens or 8192
+    hidden, depth = text.hidden_size, text.num_hidden_layers
+    per_layer = 2 * (10 * hidden + 4 * (getattr(text, "intermediate_size", None) or 4 * hidden))
+    per_token = depth * 2 * hidden + 2 * per_layer if recompute else depth * per_layer
+    if stage.fixed_micro_batch or stage.noise_alpha or why_cannot_share_prefixes(config, stage.share_prefixes):
+        return max(budget, longest / split) * per_token
+    # A longer row goes in chunks. Its keys and values are kept, joined to each chunk's own, and have gradients.
+    return budget * per_token + (3 * longest * cache_bytes_per_token(config) if longest > budget * split else 0)
+
+
 def estimate(
     spec: TrainSpec,
     model: PreTrainedModel,
@@ -74,7 +88,7 @@ def estimate(
     helper_parameters: int = 0,
 ) -> Estimate:
     """For bf16 training on the stage's `resources`, or on others. Reward models have `helper_parameters` in all."""
-    stage, resources, config = spec.settings, resources or spec.resources, model.config.get_text_config()
+    stage, resources = spec.settings, resources or spec.resources
     total, trained = parameters_in(model), parameters_in(model, only_trained=True)
     per_node = resources.processes or resources.gpus or 1
     ranks = max(1, per_node * resources.nodes - resources.rollout_gpus)
@@ -98,15 +112,11 @@ def estimate(
 
     # In passing: the bf16 copies of float32 weights, DDP's buckets, or the layers that are gathered at one time.
     in_layers = [parameters_in(layer) for layer in layers] or [0]
-    passing = 2 * trained if width == 4 else 0
+    passing: float = 2 * trained if width == 4 else 0
     passing += 4 * trained if level == 0 and ranks > 1 else 0
     if level == 3:
         passing = (2 * max(in_layers) + total - sum(in_layers)) * (2 if stage.lora else 6)
-    tokens, hidden = max(stage.micro_batch_tokens or 8192, longest), config.hidden_size
-    per_layer = 2 * (10 * hidden + 4 * (getattr(config, "intermediate_size", None) or 4 * hidden))
-    depth = config.num_hidden_layers
-    activations = tokens * (depth * 2 * hidden + 2 * per_layer if recompute else depth * per_layer)
-    passing = copies * (passing + activations / resources.context_parallel)
+    passing = copies * (passing + _activations(stage, model.config, longest, recompute, resources.context_parallel))
     if isinstance(stage, Rl) and not stage.uses_vllm:
         cached = stage.concurrency * (stage.max_new_tokens + longest / stage.group_size)
         passing = max(passing, int(cached * cache_bytes_per_token(model.config)))

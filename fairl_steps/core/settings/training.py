@@ -180,7 +180,10 @@ class Stage(Settings):
     trainer: dict[str, Any] = key({}, "Further arguments for the method's TRL config.")
 
     micro_batch_tokens: Annotated[int | None, Untracked] = key(
-        None, "Most tokens per forward pass: lower it to save memory. Default: 8192 on a GPU, 512 on a CPU.", ge=1
+        None,
+        "Most tokens per forward pass; a longer row goes in chunks. Lower it to save memory. "
+        "Default: 8192 on a GPU, 512 on a CPU.",
+        ge=1,
     )
     gradient_checkpointing: Annotated[bool | None, Untracked] = key(
         None, "Recompute activations to save memory. Default: on a GPU that they might not fit in."

@@ -39,6 +39,8 @@ EXTRAS = [
     ("dpo", {"gradient_checkpointing": True} | LORA),
     ("kto", {"micro_batch_size": 2, "micro_batch_tokens": None}),
 ]
+# Every row is longer than this, and the ranks have other numbers of chunks.
+IN_CHUNKS = [("dpo", {"micro_batch_tokens": 11})]
 MIXED = {"teacher": "big", "on_policy": 0.5, "max_new_tokens": 5, "sft_weight": 0.3}
 DISTILLED = [("distill", MIXED | LORA), ("distill", {"teacher": "big", "teacher_top_k": 8})]
 QUANTIZED = [("dpo", {"quantize": "nf4"} | LORA)]
@@ -103,7 +105,7 @@ def compare_with_one_process(project, resources, cases, tolerance=1e-4):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_two_ranks_give_one_process_s_update(project, layout):
     resources, cases = LAYOUTS[layout]
-    compare_with_one_process(project, resources | {"processes": 2}, cases)
+    compare_with_one_process(project, resources | {"processes": 2}, cases + IN_CHUNKS * ("offload" not in resources))
 
 
 @pytest.mark.parametrize(

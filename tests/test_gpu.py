@@ -19,7 +19,7 @@ from fairl_steps.lib.data.chat import Sequence
 from fairl_steps.lib.generation.backends import BuiltIn
 from fairl_steps.lib.generation.next_token import Request
 from fairl_steps.lib.prefix.batches import batch_of
-from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+from fairl_steps.lib.prefix.forward import limits_of, patch_forward_for_log_probs
 from fairl_steps.lib.prefix.shortcuts import use_shortcuts
 from fairl_steps.lib.probe.choice import take_shortcuts
 
@@ -46,6 +46,20 @@ def test_fused_kernels_agree_with_the_stock_path(kernel, window):
         outputs.append((log_probs, model.model.layers[0].self_attn.k_proj.weight.grad.float()))
     torch.testing.assert_close(outputs[0][0], outputs[1][0], atol=0.05, rtol=0)
     assert torch.cosine_similarity(outputs[0][1].flatten(), outputs[1][1].flatten(), 0) > 0.99
+
+
+@pytest.mark.parametrize("head_size", [64, 256])
+def test_a_walk_with_joined_attention_gives_the_stock_paths_gradients(head_size):
+    rows, gradients = [Sequence.of([5] * 300 + [6 + n] * n, [7 + n] * 9) for n in range(16)], []
+    for share in (False, True):
+        model = make_model(TOKENIZER, **WIDE | {"head_dim": head_size}).to("cuda", torch.bfloat16)
+        taken = take_shortcuts(model, share, learning=True)
+        assert taken.joined_attention == taken.chunked_walk == share
+        limits_of(model).tokens = 200
+        patch_forward_for_log_probs(model)
+        model(**batch_of(rows, 0, "cuda"), fused_lm_head=True).log_probs.mean().backward()
+        gradients.append(model.model.layers[0].self_attn.k_proj.weight.grad.float().flatten())
+    assert torch.cosine_similarity(*gradients, 0) > 0.99
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)

@@ -107,6 +107,7 @@ def test_an_option_changes_the_result_and_resumes_exactly(project, monkeypatch, 
     stages = {"s": stage(method, save_steps=2, **changes), "usual": stage("sft", lora=bool(changes.get("lora")))}
     project.run(store="unbroken", stages=stages)
     expected, save = project.weights("s"), StageTrainer._checkpoint
+    tokens = project.read("stages/s/manifest.json")["tokens"]
     assert any(not torch.equal(weight, expected[name]) for name, weight in project.weights("usual").items())
 
     def save_and_stop(self, step):
@@ -118,6 +119,7 @@ def test_an_option_changes_the_result_and_resumes_exactly(project, monkeypatch, 
         project.run(store="broken", stages={"s": stages["s"]})
     project.run()
     assert_same_weights(project.weights("s"), expected)
+    assert project.read("stages/s/manifest.json")["tokens"] == tokens
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -2,6 +2,7 @@
 
 import csv
 import random
+import re
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -176,6 +177,9 @@ def test_the_page_says_what_happened(mixed_report, page):
     chosen, defaults = (slow.locator(f".{kind}").text_content() for kind in ("chosen", "defaults"))
     assert "lora.r: 4" in chosen and "schedule: constant" in chosen and "adam_beta1" not in chosen
     assert "adam_beta1: 0.9" in defaults and "lora.r:" not in defaults
+    counts = re.search(r"([\d,]+) in rows, ([\d,]+) distinct, ([\d,]+) computed, at an MFU of", slow.text_content())
+    rows, distinct, computed = (int(count.replace(",", "")) for count in counts.groups())
+    assert 0 < distinct < rows and 0 < computed < rows
 
 
 def test_a_constant_learning_rate_is_not_drawn_as_zero(mixed_report, page):

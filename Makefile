@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: run install develop quick test test-services test-gpu kills lint docs lock bench
+.PHONY: run install develop quick test test-services test-gpu gpu-report kills lint docs lock bench
 
 run: install
 	$(BIN)/fairl run
@@ -36,6 +36,9 @@ test-services: develop
 
 test-gpu: develop
 	$(BIN)/pytest -m gpu -rs tests/test_gpu.py
+
+gpu-report: develop
+	$(BIN)/python -m benchmarks.gpu_report $(ONLY)
 
 kills: develop
 	$(BIN)/python tests/kills.py

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import generation, large, scaling, scoring, training
+from benchmarks import agents, generation, large, scaling, scoring, servers, training
 from benchmarks.compare import compare, describe
 from fairl_steps.core.files import write_json
 from fairl_steps.core.runtime.launch import WORKER_ENVIRONMENT
@@ -16,7 +16,13 @@ WORKS = {
     "mmlu": scoring.Mmlu,
     "dpo": training.Dpo,
     "grpo": training.Grpo,
+    "long-grpo": training.LongGrpo,
+    "agent": agents.Agent,
+    "agent-kept": agents.AgentKept,
+    "hybrid": training.HybridDpo,
     "sampling": generation.Sampling,
+    "vllm": servers.Vllm,
+    "llama.cpp": servers.LlamaCpp,
     "long-prompts": generation.LongPrompts,
     "greedy": generation.Greedy,
     "reward": training.Reward,

@@ -3,7 +3,7 @@
 import shutil
 import sys
 import time
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -18,9 +18,9 @@ SIDES = ("fairl", "peer")
 Run = dict[str, Any]
 
 
-def run(work: Work, side: str, choice: Choice) -> Run:
+def run(work: Work, side: str, choice: Choice, meter: Meter | None = None) -> Run:
     shutil.rmtree("results", ignore_errors=True)
-    meter = Meter()
+    meter = meter or Meter()
     with quiet(), redirect_stdout(sys.stderr), meter.counting_tokens():
         result = getattr(work, side)(meter, choice)
     return {"result": result, "steady": meter.seconds, "peak": meter.peak(), **vars(meter)}
@@ -44,6 +44,20 @@ def search(work: Work, side: str) -> list[tuple[float, Choice]]:
     return sorted(timed, key=lambda pair: pair[0])
 
 
+def first_that_fits(work: Work, side: str) -> Run:
+    """For want of time to search."""
+    for choice in work.choices()[side]:
+        with suppress(torch.OutOfMemoryError):
+            return run(work, side, choice) | {"choice": choice, "rate": matmul_rate()}
+    sys.exit(f"No settings of {side} fit this GPU.")
+
+
+def outcome_of(work: Work, runs: dict[str, list[Run]]) -> dict[str, Any]:
+    agree, evidence = work.agreement(*(runs[side][0]["result"] for side in SIDES))
+    runs = {side: [{k: v for k, v in one.items() if k != "result"} for one in runs[side]] for side in SIDES}
+    return {"title": work.title, "peer": work.peer_name, "runs": runs, "agree": agree, "evidence": evidence}
+
+
 def compare(work: Work, rounds: int, as_jobs: bool) -> dict[str, Any]:
     import transformers  # noqa: F401  # Or fairl's first run would take this process for its own, and hide packages.
 
@@ -53,12 +67,9 @@ def compare(work: Work, rounds: int, as_jobs: bool) -> dict[str, Any]:
     for number in range(rounds):
         for side in SIDES[:: -1 if number % 2 else 1]:
             # A shared machine's rate drifts, so it is taken beside each run.
-            rate = matmul_rate()
-            runs[side].append((run_as_job if as_jobs else run)(work, side, searched[side][0][1]) | {"rate": rate})
-    agree, evidence = work.agreement(*(runs[side][0]["result"] for side in SIDES))
-    runs = {side: [{k: v for k, v in one.items() if k != "result"} for one in runs[side]] for side in SIDES}
-    names = {"title": work.title, "peer": work.peer_name}
-    return names | {"searched": searched, "runs": runs, "agree": agree, "evidence": evidence}
+            beside = {"rate": matmul_rate(), "choice": searched[side][0][1]}
+            runs[side].append((run_as_job if as_jobs else run)(work, side, beside["choice"]) | beside)
+    return outcome_of(work, runs) | {"searched": searched}
 
 
 def describe(outcome: dict[str, Any]) -> str:
@@ -76,6 +87,7 @@ def describe(outcome: dict[str, Any]) -> str:
     lines += [line("peak memory, GiB", "peak", 2**30), line("tokens, thousands", "tokens", 1000)]
     lines.append(f"  fairl reaches {share:.2f} of the matrix-multiply rate, {rate / 1e9:,.0f} GFLOP/s")
     lines.append(f"  results {'agree' if outcome['agree'] else 'DISAGREE'}: {outcome['evidence']}")
-    for side, timed in outcome["searched"].items():
+    lines.append(f"  {outcome['peer']} ran with {runs['peer'][0]['choice']}")
+    for side, timed in outcome.get("searched", {}).items():
         lines += [f"  {side} tried {choice}: {seconds:.3g} s" for seconds, choice in timed if timed[1:]]
     return "\n".join(lines)

@@ -35,6 +35,7 @@ class Generation(Work):
         sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": samples} if samples > 1 else {}
         ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
         config = GenerationConfig(max_new_tokens=self.settings["max_new_tokens"], **ends, **sampling)
+        config.cache_implementation = choice.get("cache")
         replies, size = {}, choice["batch_size"]
         with meter.timing():
             if choice.get("continuous"):
@@ -60,7 +61,8 @@ class Sampling(Generation):
         write_jsonl(ROWS, [{"prompt": problem["question"]} for problem in problems])
 
     def choices(self) -> dict[str, list[Choice]]:
-        return {"fairl": [{}], "peer": [{"batch_size": self.prompts // parts} for parts in (1, 2)]}
+        peer = [{"batch_size": self.prompts // parts} for parts in (1, 2)]
+        return {"fairl": [{}], "peer": [*peer, peer[0] | {"cache": "static"}]}
 
     @torch.no_grad()
     def agreement(self, ours: Any, theirs: Any) -> tuple[bool, str]:
@@ -100,7 +102,7 @@ class Greedy(Generation):
 
     def choices(self) -> dict[str, list[Choice]]:
         peer = [{"batch_size": self.prompts // parts} for parts in (1, 2)]
-        return {"fairl": [{}], "peer": [*peer, peer[0] | {"continuous": True}]}
+        return {"fairl": [{}], "peer": [*peer, peer[0] | {"cache": "static"}, peer[0] | {"continuous": True}]}
 
     def agreement(self, ours: Any, theirs: Any) -> tuple[bool, str]:
         """In bf16 a near tie falls either way, and the texts part there."""

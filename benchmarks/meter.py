@@ -16,8 +16,8 @@ import torch
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
-# A GPU compiles and allocates during its first step. On a CPU that step is like any other.
-WARM_UP = int(ON_GPU)
+# The first step allocates memory and prepares kernels, so it is not timed.
+WARM_UP = 1
 
 
 def now() -> float:
@@ -33,21 +33,20 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def matmul_rate() -> float:
-    """Operations per second in large products: the best of several tries, in the quicker of torch's two libraries."""
-    from fairl_steps.lib.models.fused_ops import project
+    from fairl_steps.lib.models import throughput
 
-    size = 8192 if ON_GPU else 2048
-    square, times = torch.randn(size, size, device=DEVICE, dtype=DTYPE), []
-    for product in [torch.nn.functional.linear, project] * 5:
-        started = now()
-        product(square, square, None)
-        times.append(now() - started)
-    return 2 * size**3 / min(times)
+    return throughput.matmul_rate(DTYPE, 8192 if ON_GPU else 2048)
+
+
+def _is_recomputing() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 class Meter:
     def __init__(self) -> None:
         self.seconds, self.tokens, self.operations = 0.0, 0, 0.0
+        # Those of `tokens` that were computed again, to save memory.
+        self.recomputed = 0
         self.started: float | None = None
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # Or what an earlier run has freed would count toward this one.
@@ -92,41 +91,40 @@ class Meter:
         """Every token that enters a model, padding too. A pass with gradients counts twice, for its backward pass."""
 
         def count(_: Any, ids: torch.Tensor) -> None:
-            if not (ON_GPU and torch.cuda.is_current_stream_capturing()):
+            if _is_recomputing():
+                self.tokens, self.recomputed = self.tokens + ids.numel(), self.recomputed + ids.numel()
+            elif not (ON_GPU and torch.cuda.is_current_stream_capturing()):
                 self.tokens += ids.numel() * (1 + torch.is_grad_enabled())
 
         return self.watching(torch.nn.Embedding, "forward", count)
 
     @contextmanager
-    def counting_operations(self, config: Any) -> Iterator[None]:
+    def counting_operations(self, cost: Any) -> Iterator[None]:
         """The products that fairl's tokens need with frozen weights. Work that is done again does not count."""
         from fairl_steps.lib.generation import cuda_graphs, sampler
-        from fairl_steps.lib.prefix import attention, forward
+        from fairl_steps.lib.prefix import forward, tree_attention
 
-        hidden, layers = config.hidden_size, config.num_hidden_layers
-        heads = (config.num_attention_heads, config.num_key_value_heads)
-        weights = layers * hidden * (2 * sum(heads) * config.head_dim + 3 * config.intermediate_size)
-
-        def attending(_: Any, tree: Any, *__: Any) -> None:
-            pairs = sum(added * (len(path) - added / 2) for added, path in tree.branches)
-            self.operations += 4 * pairs * layers * heads[0] * config.head_dim * (1 + 2 * torch.is_grad_enabled())
+        def attending(_: Any, chunk: Any, *__: Any) -> None:
+            positions = [range(len(path) - added, len(path)) for added, path in chunk.branches]
+            if not _is_recomputing():
+                self.operations += cost.of_attention(positions) * (1 + 2 * torch.is_grad_enabled())
 
         def scoring(_: Any, states: torch.Tensor, *__: Any) -> None:
-            self.operations += 2 * len(states) * hidden * config.vocab_size * (1 + torch.is_grad_enabled())
+            self.operations += cost.of_weights(0, len(states)) * (1 + torch.is_grad_enabled())
 
         def replaying(_: Any, rows: torch.Tensor, *__: Any) -> None:
             self.tokens += rows.shape[1]
 
         with ExitStack() as watched:
-            watched.enter_context(self.watching(attention.TreeAttention, "__init__", attending))
+            watched.enter_context(self.watching(tree_attention.TreeAttention, "__init__", attending))
             watched.enter_context(self.watching(forward, "score_tokens", scoring))
             watched.enter_context(self.watching(sampler.Sampler, "_emit", scoring))
             watched.enter_context(self.watching(cuda_graphs.CudaGraphRunner, "__call__", replaying))
             yield
-        self.operations += 2 * weights * self.tokens
+        self.operations += cost.of_weights(self.tokens - self.recomputed, 0)
 
     @contextmanager
-    def timing_steps(self) -> Iterator[None]:
+    def timing_steps(self, warm_up: int = WARM_UP) -> Iterator[None]:
         """Times the optimizer steps of any Transformers trainer that is made meanwhile."""
         from transformers import TrainerCallback, trainer
 
@@ -134,7 +132,7 @@ class Meter:
 
         class Steps(TrainerCallback):
             def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-                if state.global_step >= WARM_UP:
+                if state.global_step >= warm_up:
                     meter.start()
 
             def on_step_end(self, *_: Any, **__: Any) -> None:

@@ -44,11 +44,12 @@ def tiny_model(vocabulary: int | None = None) -> tuple:
 def peak_of_pair(length: int) -> int:
     from fairl_steps.lib.data.chat import Sequence
     from fairl_steps.lib.prefix.batches import batch_of
-    from fairl_steps.lib.prefix.forward import patch_forward_for_log_probs
+    from fairl_steps.lib.prefix.forward import limits_of, patch_forward_for_log_probs
     from fairl_steps.lib.prefix.shortcuts import Shortcuts, use_shortcuts
 
     model = tiny_model(150_000)[0].to(DEVICE, DTYPE)
-    use_shortcuts(model, Shortcuts(shared_prefixes=True, fused_layers=True))
+    use_shortcuts(model, Shortcuts(shared_prefixes=True, fused_layers=True, joined_attention=True, chunked_walk=True))
+    limits_of(model).tokens = 1024
     patch_forward_for_log_probs(model)
     prompt = torch.randint(150_000, [length * 3 // 4]).tolist()
     pair = [Sequence.of(prompt, torch.randint(150_000, [length // 4]).tolist()) for _ in range(2)]

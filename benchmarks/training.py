@@ -6,8 +6,10 @@ import math
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
+from unittest.mock import patch
 
-from benchmarks.meter import ON_GPU, WARM_UP, Meter
+from benchmarks.meter import ON_GPU, Meter
+from benchmarks.models import save_hybrid
 from benchmarks.work import Choice, Work
 from fairl_steps.core.files import read_json, read_jsonl, write_jsonl
 
@@ -39,7 +41,7 @@ class Training(Work):
 
     @property
     def steps(self) -> int:
-        return WARM_UP + (1 if self.trial else 4 if ON_GPU else 2)
+        return self.warm_up + (1 if self.trial else 4 if ON_GPU else 2)
 
     @property
     def sequences(self) -> int:
@@ -47,9 +49,9 @@ class Training(Work):
         return self.batch
 
     def choices(self) -> dict[str, list[Choice]]:
-        sizes = [self.sequences // parts for parts in (1, 2, 4)]
+        sizes = [self.sequences // parts for parts in ((4, 8, 2, 1) if ON_GPU else (4, 2, 1))]
         peer = [{"per_device_train_batch_size": size, "activation_checkpointing": False} for size in sizes]
-        return {"fairl": [{}], "peer": [*peer, peer[0] | {"activation_checkpointing": True}]}
+        return {"fairl": [{}], "peer": [*peer, peer[-1] | {"activation_checkpointing": True}]}
 
     def fairl(self, meter: Meter, choice: Choice) -> Any:
         stage = {"method": self.method, "data": "rows", "lora": True, "batch_size": self.batch, "max_steps": self.steps}
@@ -60,7 +62,11 @@ class Training(Work):
         from fairl_steps.train.schedules import epoch_batch
 
         rows = read_jsonl(ROWS)
-        return [rows[n] for step in range(len(rows) // self.batch) for n in epoch_batch(len(rows), self.batch, 0, step)]
+        steps = range(min(self.steps, len(rows) // self.batch))
+        return [rows[n] for step in steps for n in epoch_batch(len(rows), self.batch, 0, step)]
+
+    def peer_rows(self, tokenizer: Any) -> list[Any]:
+        return [row if self.method == "reward" else as_text(row, tokenizer) for row in self.rows_in_order()]
 
     def stock(self, choice: Choice, accumulation: int, **others: Any) -> Any:
         import trl
@@ -80,7 +86,7 @@ class Training(Work):
         arguments = getattr(trl, f"{self.trainer}Config")(
             "output", gradient_accumulation_steps=accumulation, save_strategy="no", **fixed | self.arguments | choice
         )
-        rows = Dataset.from_list([row if scorer else as_text(row, tokenizer) for row in self.rows_in_order()])
+        rows = Dataset.from_list(self.peer_rows(tokenizer))
         set_seed(0)
         return getattr(trl, f"{self.trainer}Trainer")(
             model, args=arguments, train_dataset=rows, processing_class=tokenizer, peft_config=lora, **others
@@ -90,7 +96,7 @@ class Training(Work):
         return self.stock(choice, self.sequences // choice["per_device_train_batch_size"])
 
     def peer(self, meter: Meter, choice: Choice) -> Any:
-        with meter.timing_steps():
+        with meter.timing_steps(self.warm_up):
             trainer = self.peer_trainer(choice)
         trainer.train()
         trainer.save_model()
@@ -117,9 +123,38 @@ class Dpo(Training):
                     rows.append({"prompt": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected[-1:]})
         write_jsonl(ROWS, rows[: self.batch * self.steps])
 
+    def choices(self) -> dict[str, list[Choice]]:
+        """TRL's DPO turns `padding_free` off. A batch of 1 pads only the shorter side of its pair."""
+        usual = super().choices()
+        return usual | {"peer": [*usual["peer"], usual["peer"][0] | {"precompute_ref_log_probs": True}]}
+
+    def peer(self, meter: Meter, choice: Choice) -> Any:
+        from trl import DPOTrainer
+
+        def precompute(*arguments: Any, original: Any = DPOTrainer._precompute_ref_logps) -> Any:
+            """It is charged for the share of the steps that are timed."""
+            with meter.timing():
+                rows = original(*arguments)
+            meter.seconds *= 1 - self.warm_up / self.steps
+            return rows
+
+        with patch.object(DPOTrainer, "_precompute_ref_logps", precompute):
+            return super().peer(meter, choice)
+
+
+class HybridDpo(Dpo):
+    """Three layers in four are gated DeltaNet, as in Qwen3.5."""
+
+    title = "DPO step, hybrid model"
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.model = save_hybrid(self.model)
+
 
 class Reward(Dpo):
     title, method, trainer = "Reward-model step", "reward", "Reward"
+    choices = Training.choices
 
 
 class Sft(Training):
@@ -139,9 +174,10 @@ class Sft(Training):
         write_jsonl(ROWS, rows)
 
     def choices(self) -> dict[str, list[Choice]]:
-        lengths = (1024, 2048, 4096, 8192) if ON_GPU else (512, 1024, 2048)
+        lengths = (4096, 1024, 2048, 8192) if ON_GPU else (512, 1024, 2048)
         peer = [{"max_length": n, "per_device_train_batch_size": 1, "activation_checkpointing": False} for n in lengths]
-        return {"fairl": [{}], "peer": [*peer, peer[-1] | {"activation_checkpointing": True}]}
+        unpacked = {"packing": False, "padding_free": True, "per_device_train_batch_size": self.batch // 4}
+        return {"fairl": [{}], "peer": [*peer, peer[-1] | unpacked, peer[-1] | {"activation_checkpointing": True}]}
 
     def peer_trainer(self, choice: Choice) -> Any:
         return self.stock(choice, accumulation=self.batch)  # A step ends with the last pack.
@@ -155,9 +191,7 @@ class NothingShared(Sft):
     choices, peer_trainer = Training.choices, Training.peer_trainer
 
     def prepare(self) -> None:
-        from transformers import AutoTokenizer
-
-        tokenizer, length = AutoTokenizer.from_pretrained(self.model), 1024 if ON_GPU else 192
+        tokenizer, length = self.load_tokenizer(), 1024 if ON_GPU else 192
         ids = tokenizer.encode(" ".join(r["output"] for r in read_json(self.data / "chat" / "alpaca.json")[:400]))
         pieces = {ids[start]: ids[start : start + length] for start in range(0, len(ids) - length, length)}
         write_jsonl(ROWS, [{"text": tokenizer.decode(piece)} for piece in list(pieces.values())[: self.batch]])
@@ -179,11 +213,15 @@ class Grpo(Training):
 
     @property
     def steps(self) -> int:
-        return WARM_UP + (2 if ON_GPU and not self.trial else 1)
+        return self.warm_up + (2 if ON_GPU and not self.trial else 1)
 
     @property
     def sequences(self) -> int:
         return 8 * self.batch
+
+    def choices(self) -> dict[str, list[Choice]]:
+        usual = super().choices()
+        return usual | {"peer": [*usual["peer"], usual["peer"][0] | {"cache_implementation": "static"}]}
 
     def prepare(self) -> None:
         problems = read_jsonl(self.data / "gsm8k" / "train.jsonl")[: self.batch * self.steps]
@@ -191,3 +229,26 @@ class Grpo(Training):
 
     def peer_trainer(self, choice: Choice) -> Any:
         return self.stock(choice, self.sequences // choice["per_device_train_batch_size"], reward_funcs=characters)
+
+
+class LongGrpo(Grpo):
+    """Each question follows solved ones of its own, so that no two prompts begin alike."""
+
+    title, batch = "GRPO step, prompts of 1,000 tokens", 8 if ON_GPU else 1
+
+    @property
+    def warm_up(self) -> int:
+        """A CPU's step is long enough to hide its start."""
+        return int(ON_GPU)
+
+    def choices(self) -> dict[str, list[Choice]]:
+        peer = [{"per_device_train_batch_size": n, "activation_checkpointing": False} for n in (4 if ON_GPU else 2, 1)]
+        return {"fairl": [{}], "peer": [*peer, peer[0] | {"cache_implementation": "static"}]}
+
+    def prepare(self) -> None:
+        tokenizer, count = self.load_tokenizer(), self.batch * self.steps
+        problems, rows = read_jsonl(self.data / "gsm8k" / "train.jsonl"), []
+        for *solved, asked in (problems[20 * n : 20 * n + 20] for n in range(count)):
+            text = "\n\n".join([*(f"{one['question']}\n{one['answer']}" for one in solved), asked["question"]])
+            rows.append({"prompt": said("user", tokenizer.decode(tokenizer.encode(text)[-970:]))})
+        write_jsonl(ROWS, rows)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 from unittest.mock import patch
 
-from benchmarks.meter import DEVICE, DTYPE, Meter
+from benchmarks.meter import DEVICE, DTYPE, ON_GPU, WARM_UP, Meter
 
 Choice = dict[str, Any]
 
@@ -24,8 +24,13 @@ class Work:
     # Set while settings are searched, which may take less work.
     trial: bool = False
 
+    @property
+    def warm_up(self) -> int:
+        """The steps that are not timed. A CPU's first step is near enough to the others to choose settings by."""
+        return WARM_UP if ON_GPU or not self.trial else 0
+
     def choices(self) -> dict[str, list[Choice]]:
-        """The settings to search, for `fairl` and for `peer`."""
+        """The settings to search, for `fairl` and for `peer`. The likeliest to be best on a GPU come first."""
         raise NotImplementedError
 
     def prepare(self) -> None:
@@ -45,7 +50,12 @@ class Work:
         import transformers
 
         model = getattr(transformers, auto).from_pretrained(self.model, dtype=DTYPE, use_kernels=False, **options)
-        return model.to(DEVICE), transformers.AutoTokenizer.from_pretrained(self.model)
+        return model.to(DEVICE), self.load_tokenizer()
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.model)
 
     def plan(self, **sections: Any) -> Any:
         from fairl_steps.core.plan.build import build_plan
@@ -65,7 +75,7 @@ class Work:
         if "transformers" not in sys.modules:
             import_step(spec)
         from fairl_steps.lib import parts
-        from fairl_steps.lib.models import loading
+        from fairl_steps.train.estimates import architecture, cost_of
 
         def timed_parts(*arguments: Any, original: Any = parts.in_parts) -> Any:
             with meter.timing():
@@ -73,8 +83,8 @@ class Work:
 
         for parent in spec.parents:
             run_here(plan.jobs[parent].spec)
-        config = loading.load_config(spec.models()[0])
-        steps = meter.timing_steps() if spec.step == "train" else nullcontext()
-        with steps, patch.object(parts, "in_parts", timed_parts), meter.counting_operations(config):
+        cost = cost_of(architecture(spec.models()[0]))
+        steps = meter.timing_steps(self.warm_up) if spec.step == "train" else nullcontext()
+        with steps, patch.object(parts, "in_parts", timed_parts), meter.counting_operations(cost):
             run_here(spec)
         return spec.store / spec.id

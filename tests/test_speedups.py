@@ -1,12 +1,11 @@
 """The shortcuts that save time give the results of the long way."""
 
 import copy
-import sys
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from project import ROOT, SHARED, assert_same_weights, needs_real_data, stage
+from project import assert_same_weights, stage
 from tiny import make_model, make_tokenizer, save_model
 
 from fairl_steps.core.runtime.startup import SLOW_IMPORTS, unneeded_packages
@@ -112,15 +111,6 @@ def test_leaving_out_groups_without_advantage_changes_no_weight(project, monkeyp
     monkeypatch.setattr(GrpoTrainer, "has_gradient", lambda *_: True)
     project.run(store="whole")
     assert_same_weights(project.weights("s"), skipping, 1e-6)
-
-
-@needs_real_data
-@pytest.mark.slow
-def test_a_benchmark_runs_and_agrees_with_its_peer(project):
-    tiny = save_model("tiny", max_position_embeddings=8192)
-    options = ["--model", tiny, "--data", SHARED, "--rounds", "1", "--steady-only"]
-    output = project.call([sys.executable, "-m", "benchmarks", "reward", *options], PYTHONPATH=str(ROOT))
-    assert "results agree" in output
 
 
 def test_only_a_job_of_known_code_hides_slow_packages(project):

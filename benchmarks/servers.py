@@ -90,14 +90,14 @@ class LlamaCpp(Served):
         subprocess.run([*convert, "--outtype=f32", "--outfile=model.gguf"], check=True, capture_output=True)
 
     def peer(self, meter: Meter, choice: Choice) -> Any:
-        from fairl_steps.lib.generation.llama_server import wait_until_up
+        from fairl_steps.lib.generation.llama_server import UNPARSED, wait_until_up
 
         slots, socket = 8 * self.prompts, os.path.abspath("server.sock")
         Path(socket).unlink(missing_ok=True)
         words = [SERVICES / "conda" / "bin" / "llama-server", "--model", "model.gguf", "--host", socket]
         words += ["--parallel", slots, "--ctx-size", 256 * slots, "--threads", torch.get_num_threads()]
         body = {"n_cmpl": 8, "n_predict": self.settings["max_new_tokens"], "return_tokens": True}
-        body |= {"temperature": 1, "samplers": ["temperature"]}
+        body |= {"temperature": 1, "samplers": ["temperature"]} | UNPARSED
         client = httpx.Client(transport=httpx.HTTPTransport(uds=socket), base_url="http://llama", timeout=None)
 
         def ask(prompt: list[int]) -> list[list[int]]:

@@ -80,7 +80,7 @@ def test_gguf_releases_are_scored_in_llama_server(project):
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     asks = [
         {"prompt": f"What is the capital of {land}?", "completion": city}
-        for land, city in (("France", "Paris."), ("Peru", "Lima."))
+        for land, city in (("France", "Paris."), ("Peru", "Lima 🦙 鬱"))
     ]
     asked = {"data": "rows", "models": ["base", "whole"], "max_new_tokens": 10}
     schema = {
@@ -97,6 +97,7 @@ def test_gguf_releases_are_scored_in_llama_server(project):
         inference={
             "i": asked | {"stop": " is"},
             "j": asked | {"json_schema": schema, "models": "whole", "max_new_tokens": 30},
+            "bytes": asked | {"temperature": 5, "samples": 4, "models": "whole", "max_new_tokens": 30},
         },
         evaluation={"fit": {"task": "loss", "data": "rows", "models": ["base", "whole"]}},
     )
@@ -110,6 +111,7 @@ def test_gguf_releases_are_scored_in_llama_server(project):
     assert all(
         json.loads(line["response"]).keys() == {"big"} for line in project.read("inference/j/whole/responses.jsonl")
     )
+    assert any("\ufffd" in line["response"] for line in project.read("inference/bytes/whole/responses.jsonl"))
     base, whole, small = (project.read(f"evaluation/fit/{m}/summary.json")["loss"] for m in ("base", "whole", "small"))
     assert whole == pytest.approx(base, abs=0.02) and 0.02 < abs(small - base) < base / 2
     assert project.path("release/small/model.gguf").stat().st_size < 1e8

@@ -1,5 +1,6 @@
 """llama.cpp's server, which a job starts to run a GGUF release as it will be served."""
 
+import json
 import os
 import subprocess
 import tempfile
@@ -25,6 +26,11 @@ SLOTS = 4
 SECONDS_TO_START = 1800
 # A bias that makes a token certain. The server still reports its probability without it.
 CERTAIN = 1000
+# How many alternatives to ask for: a few, and then more than any vocabulary has.
+LISTED = (1000, 10**7)
+# The server parses even a plain completion, and answers one that is not valid UTF-8 with HTTP 500. This parser reads
+# nothing, so a reply may hold any bytes, as when it is cut off within a character.
+UNPARSED = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
 
 
 @dataclass
@@ -52,16 +58,25 @@ class LlamaServer:
         self.counts["with_other_ids"] += ids != prompt
         return ids
 
-    def force(self, prompt: list[int], token: int) -> Any:
-        """Its answer when it is made to write this token."""
-        body = {"prompt": prompt, "n_predict": 1, "temperature": 0, "n_probs": 1, "logit_bias": [[token, CERTAIN]]}
-        return self.post("/completion", body)
+    def force(self, prompt: list[int], token: int, listed: int = 1) -> Any:
+        """Its answer when it is made to write this token, with the `listed` likeliest ones."""
+        body = {"prompt": prompt, "n_predict": 1, "temperature": 0, "n_probs": listed, "logit_bias": [[token, CERTAIN]]}
+        return self.post("/completion", body | UNPARSED)
+
+    def _log_prob(self, prompt: list[int], token: int) -> float:
+        if written := self.force(prompt, token).get("completion_probabilities"):
+            return float(written[0]["logprob"])
+        # It reports nothing of a token that ends within a character, except among the alternatives to another.
+        for listed in LISTED:
+            for other in self.force(prompt, self.chat.stops[0], listed)["completion_probabilities"][0]["top_logprobs"]:
+                if other["id"] == token:
+                    return float(other["logprob"])
+        raise Failure(f"llama-server gives no probability for the token {token}.")
 
     def _log_likelihood(self, sequence: Sequence) -> float:
         """The server scores only what it writes. So it writes each token in turn, from its cache."""
         places = [place for place in range(1, len(sequence.ids)) if sequence.trained[place]]
-        answers = (self.force(sequence.ids[:place], sequence.ids[place]) for place in places)
-        return float(sum(answer["completion_probabilities"][0]["logprob"] for answer in answers))
+        return sum(self._log_prob(sequence.ids[:place], sequence.ids[place]) for place in places)
 
     def log_likelihoods(self, groups: list[list[Sequence]]) -> list[list[float]]:
         with ThreadPoolExecutor(SLOTS) as pool:
@@ -87,7 +102,7 @@ class LlamaBackend(ServedBackend):
         made = []
         for number in range(replies):
             seed = int(np.random.SeedSequence(request.seed_of(number)).generate_state(1)[0]) >> 1
-            answer = self.server.post("/completion", body | {"seed": seed})
+            answer = self.server.post("/completion", body | UNPARSED | {"seed": seed})
             # It may end at a token that the model's own tokenizer does not take for an end.
             is_unmarked = answer["stop_type"] == "eos" and answer["tokens"][-1] not in stops
             made.append(Reply([*answer["tokens"][:-1], stops[0]] if is_unmarked else answer["tokens"]))

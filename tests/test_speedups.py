@@ -9,6 +9,7 @@ from project import assert_same_weights, stage
 from tiny import make_model, make_tokenizer, save_model
 
 from fairl_steps.core.runtime.startup import SLOW_IMPORTS, unneeded_packages
+from fairl_steps.lib.models import fused_ops
 from fairl_steps.lib.models.fused_layers import install_fused_layers
 from fairl_steps.lib.models.head import OUTPUTS, Head, InOnePass
 from fairl_steps.train.dpo import DpoTrainer
@@ -29,6 +30,14 @@ def test_the_head_in_one_pass_is_a_plain_softmax(names):
         sum(values[name] @ factors for name in names).backward()
     torch.testing.assert_close({name: found[name] for name in expected}, expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(ours.grad, plain.grad, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [(1,), (2,), (1, 32), (2, 3), (33,)])
+def test_a_product_of_any_number_of_rows_is_torchs(rows):
+    states, weight, bias = torch.randn(*rows, 256), torch.randn(256, 256), torch.randn(256)
+    for arguments in ((weight, None), (weight, bias), (weight.T, None)):
+        wanted = torch.nn.functional.linear(states, *arguments)
+        torch.testing.assert_close(fused_ops.project(states, *arguments), wanted, atol=1e-4, rtol=0)
 
 
 def test_streamlined_layers_train_as_stock_ones_do(project):

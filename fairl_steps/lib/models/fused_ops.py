@@ -8,14 +8,19 @@ from torch import Tensor
 
 # Below this many weights, preparing a oneDNN kernel for each new shape costs more than it saves.
 LARGE = 2**16
+# oneDNN copies the weights into its own layout for each product. Without AVX-512, so few rows do not repay that.
+FEW_ROWS = 32 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 0
 
 
 def project(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` without a gradient. On CPUs oneDNN's product is quicker than the BLAS that torch uses for float32."""
     plain = states.is_cpu and states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if plain and weight.numel() >= LARGE and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise.default(states.contiguous(), weight, bias, "none", [], "")
-    return F.linear(states, weight, bias)
+    if not plain or weight.numel() < LARGE or not torch.backends.mkldnn.is_available():
+        return F.linear(states, weight, bias)
+    if bias is None and 1 < states.numel() // weight.shape[1] <= FEW_ROWS and weight.is_contiguous():
+        columns = weight @ states.reshape(-1, weight.shape[1]).T
+        return columns.T.contiguous().view(*states.shape[:-1], -1)
+    return torch.ops.mkldnn._linear_pointwise.default(states.contiguous(), weight, bias, "none", [], "")
 
 
 def capped(scores: Tensor, softcap: float | None) -> Tensor:

@@ -243,7 +243,8 @@ class LongGrpo(Grpo):
 
     def choices(self) -> dict[str, list[Choice]]:
         peer = [{"per_device_train_batch_size": n, "activation_checkpointing": False} for n in (4 if ON_GPU else 2, 1)]
-        return {"fairl": [{}], "peer": [*peer, peer[0] | {"cache_implementation": "static"}]}
+        ours = [{}] if ON_GPU else [{}, {"micro_batch_tokens": 2048}]
+        return {"fairl": ours, "peer": [*peer, peer[0] | {"cache_implementation": "static"}]}
 
     def prepare(self) -> None:
         tokenizer, count = self.load_tokenizer(), self.batch * self.steps

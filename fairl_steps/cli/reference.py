@@ -15,6 +15,7 @@ from fairl_steps.core.settings.base import tag
 from fairl_steps.core.settings.config import Config
 from fairl_steps.core.settings.experiments import Best, Gate, Hurdle, Wandb
 from fairl_steps.core.settings.generation import Sampling
+from fairl_steps.core.settings.lora import Lora
 from fairl_steps.core.settings.pairwise import Pairwise
 from fairl_steps.core.settings.releases import LlamaCpp, Release
 from fairl_steps.core.settings.resources import DefaultResources, Resources, Site, Vllm
@@ -24,7 +25,7 @@ from fairl_steps.core.settings.services import Endpoint, Service
 from fairl_steps.core.settings.sources import Data, Model, Responses
 from fairl_steps.core.settings.tasks import TASKS, Evaluation, Generative, Inference, OnRows, Sampled, Task
 from fairl_steps.core.settings.tool_use import ToolUse
-from fairl_steps.core.settings.training import METHODS, EarlyStopping, Lora, Mix, Stage
+from fairl_steps.core.settings.training import METHODS, EarlyStopping, Mix, Stage
 from fairl_steps.evaluate.tasks import QuestionColumns
 from fairl_steps.lib.rewards.kinds import CodeLimits
 

@@ -11,7 +11,8 @@ from fairl_steps.cli.fai_rl.reinforcement import reinforcement_keys
 from fairl_steps.cli.fai_rl.rows import Values, add_datasets
 from fairl_steps.core.files import read_json_or
 from fairl_steps.core.settings.experiments import Wandb
-from fairl_steps.core.settings.training import METHODS, EarlyStopping, Lora
+from fairl_steps.core.settings.lora import Lora
+from fairl_steps.core.settings.training import METHODS, EarlyStopping
 
 # With these values, a key says what fairl does anyway.
 USUAL = {

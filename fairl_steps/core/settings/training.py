@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field, model_validator
 from fairl_steps.core.registry import Registry
 from fairl_steps.core.settings.base import (
     Deferred,
-    Names,
     Settings,
     Untracked,
     as_list,
@@ -19,6 +18,8 @@ from fairl_steps.core.settings.base import (
     tag,
     union,
 )
+from fairl_steps.core.settings.combinations import check_layout, check_options
+from fairl_steps.core.settings.lora import Lora
 from fairl_steps.core.settings.resources import Resources
 from fairl_steps.core.settings.rewards import Reward
 from fairl_steps.core.settings.trainer_keys import refusal
@@ -26,52 +27,6 @@ from fairl_steps.core.settings.trainer_keys import refusal
 Overlong = Literal["truncate", "drop"]
 
 MOST_SNAPSHOTS = 10_000
-
-
-class Lora(Settings):
-    """A LoRA adapter. `lora: true` takes these defaults."""
-
-    synonyms: ClassVar = {
-        "rank": "r",
-        "lora_alpha": "alpha",
-        "lora_dropout": "dropout",
-        "use_dora": "dora",
-        "use_rslora": "rslora",
-        "loraplus_lr_ratio": "b_lr_ratio",
-    }
-
-    r: int = key(16, "Rank.", ge=1)
-    alpha: float | None = key(None, "The update is scaled by `alpha / r`. Default: twice the rank.", gt=0)
-    dropout: float = key(0.0, "Dropout on the adapter's input. SFT only: other losses compare two passes.", ge=0, lt=1)
-    target_modules: Names = key(
-        ["auto"],
-        "Names of the layers to adapt. `auto`: the language model's linear layers and experts, but no router. "
-        "`all-linear`: PEFT's choice.",
-        min_length=1,
-    )
-    exclude_modules: Names = key([], "Names of layers to leave out.")
-    modules_to_save: Names = key([], "Layers to train in full, such as `embed_tokens` and `lm_head`.")
-    rslora: bool = key(False, "Scale by `alpha / sqrt(r)` instead.")
-    dora: bool = key(False, "DoRA: also train the length of each row of a weight, apart from its direction.")
-    bias: Literal["none", "lora_only", "all"] = key("none", "The biases to train too: those of adapted layers, or all.")
-    b_lr_ratio: float = key(1.0, "LoRA+: the learning rate of the B matrices is this many times the others'.", gt=0)
-    embeddings: Literal["added", "all"] | None = key(
-        None,
-        "The rows to train for added tokens. Default: `all` with `add_tokens`, which unties the head, else `added`.",
-    )
-
-    @property
-    def is_low_rank_alone(self) -> bool:
-        """Whether it can be kept beside a layer's weight, as a product of two matrices."""
-        return not self.dora and self.bias == "none"
-
-    @model_validator(mode="after")
-    def _one_spelling(self) -> Self:
-        """So that equal adapters have equal fingerprints."""
-        self.alpha = None if self.alpha == 2 * self.r else self.alpha
-        for names in (self.target_modules, self.exclude_modules, self.modules_to_save):
-            names[:] = sorted(set(names))
-        return self
 
 
 class EarlyStopping(Settings):
@@ -361,51 +316,9 @@ class Stage(Settings):
         for name in self.trainer:
             if reason := refusal(name, self):
                 raise problem(reason, "trainer", name)
-        self._check_layout()
-        self._check_options()
+        check_layout(self)
+        check_options(self)
         return self
-
-    def _check_options(self) -> None:
-        """Refuse an optimizer or an adapter where it cannot work."""
-        lora, is_split = self.lora, self.resources.strategy in ("zero3", "fsdp")
-        self.refuse(["optimizer"], "optim" not in self.trainer, "with `trainer.optim`")
-        if self.optimizer != "adamw" and (self.resources.strategy != "ddp" or self.resources.tensor_parallel > 1):
-            raise problem("needs whole weights on each GPU. Use adamw, or `strategy: ddp`.", "optimizer")
-        if lora is None:
-            return
-        if lora.embeddings and not self.new_tokens:
-            raise problem("has no effect unless the stage adds tokens. Remove it.", "lora", "embeddings")
-        if is_split and self.new_tokens and not self.trains_all_embeddings:
-            raise problem("sharded embeddings can only be trained whole. Set this to `all`.", "lora", "embeddings")
-        if is_split and lora.dora:
-            raise problem(f"needs whole weights, which {self.resources.strategy} shards. Use zero2.", "lora", "dora")
-        if lora.bias != "none" and self.uses_reference:
-            reason = "would change the reference too, which is this model with the adapter turned off. Remove it."
-            raise problem(reason, "lora", "bias")
-
-    def _check_layout(self) -> None:
-        """Refuse the pairs of method and hardware layout that cannot work."""
-        resources = self.resources
-        if self.quantize and (resources.strategy == "zero3" or (resources.strategy, self.quantize) == ("fsdp", "int8")):
-            reason = f"{resources.strategy} cannot shard {self.quantize} weights. Use zero2, or fsdp with nf4."
-            raise problem(reason, "resources", "strategy")
-        if self.quantize and resources.strategy == "fsdp" and "parameters" in resources.offload:
-            raise problem("quantised weights cannot be offloaded. Remove this.", "resources", "offload")
-        if resources.tensor_parallel > 1 and (not self.allows_tensor_parallel or self.lora):
-            raise problem("is for SFT and DPO on full weights. Use zero3 instead.", "resources", "tensor_parallel")
-        if resources.tensor_parallel > 1 and resources.strategy != "ddp":
-            raise problem("cannot be combined with a sharding `strategy`.", "resources", "tensor_parallel")
-        world = (resources.processes or resources.gpus or 1) * resources.nodes - resources.rollout_gpus
-        if resources.tensor_parallel not in (1, world):
-            raise problem(f"has to be the number of processes, {world}.", "resources", "tensor_parallel")
-        if world % (resources.tensor_parallel * resources.context_parallel):
-            raise problem(f"has to divide the {world} data-parallel process(es).", "resources", "context_parallel")
-        if resources.strategy == "fsdp" and self.precision == "fp16":
-            raise problem("FSDP needs bf16 or fp32, since it has no loss scaling here.", "precision")
-        if "frozen" in resources.offload and not (self.auxiliary_models() or self.has_reference_model):
-            raise problem("`frozen` has no effect: this stage holds no separate frozen model.", "resources", "offload")
-        if resources.rollout_gpus and not self.uses_vllm:
-            raise problem("is for RL stages with `backend: vllm`.", "resources", "rollout_gpus")
 
 
 _FILES = sorted((Path(__file__).parents[2] / "train" / "methods").glob("[!_]*.py"))

@@ -6,7 +6,8 @@ from peft import LoraConfig
 from torch import nn
 from transformers import PreTrainedModel
 
-from fairl_steps.core.settings.training import Lora, Stage
+from fairl_steps.core.settings.lora import Lora
+from fairl_steps.core.settings.training import Stage
 from fairl_steps.lib.data.chat import Chat
 from fairl_steps.lib.models.families import family_of, has_experts, name_of, text_backbone, tower_names
 

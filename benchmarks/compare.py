@@ -16,6 +16,13 @@ from fairl_steps.core.progress import quiet
 
 SIDES = ("fairl", "peer")
 Run = dict[str, Any]
+# Each figure's label and unit.
+FIGURES = {
+    "steady": ("steady, s", 1),
+    "whole": ("whole job, s", 1),
+    "peak": ("peak memory, GiB", 2**30),
+    "tokens": ("tokens, thousands", 1000),
+}
 
 
 def run(work: Work, side: str, choice: Choice, meter: Meter | None = None) -> Run:
@@ -35,13 +42,18 @@ def run_as_job(work: Work, side: str, choice: Choice) -> Run:
 
 def search(work: Work, side: str) -> list[tuple[float, Choice]]:
     """Each choice with its seconds, the quickest first."""
-    choices, timed = work.choices()[side], []
-    for choice in choices:
+
+    def trial(choice: Choice) -> float:
         try:
-            timed.append((run(replace(work, trial=True), side, choice)["steady"] if choices[1:] else 0.0, choice))
+            return float(run(replace(work, trial=True), side, choice)["steady"])
         except torch.OutOfMemoryError:
-            timed.append((float("inf"), choice))
-    return sorted(timed, key=lambda pair: pair[0])
+            return float("inf")
+
+    choices = work.choices()[side]
+    if len(choices) == 1:
+        return [(0.0, choices[0])]
+    trial(choices[0])  # Or the first choice would pay for warming up this process.
+    return sorted(((trial(choice), choice) for choice in choices), key=lambda pair: pair[0])
 
 
 def first_that_fits(work: Work, side: str) -> Run:
@@ -55,7 +67,9 @@ def first_that_fits(work: Work, side: str) -> Run:
 def outcome_of(work: Work, runs: dict[str, list[Run]]) -> dict[str, Any]:
     agree, evidence = work.agreement(*(runs[side][0]["result"] for side in SIDES))
     runs = {side: [{k: v for k, v in one.items() if k != "result"} for one in runs[side]] for side in SIDES}
-    return {"title": work.title, "peer": work.peer_name, "runs": runs, "agree": agree, "evidence": evidence}
+    figures = [name for name in work.figures if name in runs["fairl"][0]]
+    names = {"title": work.title, "peer": work.peer_name, "figures": figures}
+    return names | {"runs": runs, "agree": agree, "evidence": evidence}
 
 
 def compare(work: Work, rounds: int, as_jobs: bool) -> dict[str, Any]:
@@ -75,16 +89,15 @@ def compare(work: Work, rounds: int, as_jobs: bool) -> dict[str, Any]:
 def describe(outcome: dict[str, Any]) -> str:
     runs = outcome["runs"]
 
-    def line(label: str, name: str, unit: float = 1) -> str:
+    def line(name: str) -> str:
+        label, unit = FIGURES[name]
         values = [[one[name] / unit for one in runs[side]] for side in SIDES]
         cells = [f"{median(side):.3g} ({min(side):.3g} to {max(side):.3g})" for side in values]
         return f"  {label:<19}{cells[0]:<26}{cells[1]:<26}{median(values[1]) / (median(values[0]) or 1):.2f}x"
 
     rate = median(one["rate"] for side in SIDES for one in runs[side])
     share = median(one["operations"] / one["steady"] for one in runs["fairl"]) / rate
-    lines = [f"{outcome['title']:<47}{outcome['peer']}", line("steady, s", "steady")]
-    lines += [line("whole job, s", "whole")] if "whole" in runs["fairl"][0] else []
-    lines += [line("peak memory, GiB", "peak", 2**30), line("tokens, thousands", "tokens", 1000)]
+    lines = [f"{outcome['title']:<47}{outcome['peer']}", *map(line, outcome["figures"])]
     lines.append(f"  fairl reaches {share:.2f} of the matrix-multiply rate, {rate / 1e9:,.0f} GFLOP/s")
     lines.append(f"  results {'agree' if outcome['agree'] else 'DISAGREE'}: {outcome['evidence']}")
     lines.append(f"  {outcome['peer']} ran with {runs['peer'][0]['choice']}")

@@ -23,6 +23,10 @@ SERVICES = Path(__file__).parents[1] / ".services"
 
 
 class Served(Sampling):
+    """The peer is another process, whose memory and tokens are not seen, and whose whole job includes its warm-up."""
+
+    figures = ("steady",)
+
     @property
     def folder(self) -> str:
         from huggingface_hub import snapshot_download

@@ -18,6 +18,8 @@ class Work:
 
     title: ClassVar[str]
     peer_name: ClassVar[str]
+    # The measures that both sides have.
+    figures: ClassVar[tuple[str, ...]] = ("steady", "whole", "peak", "tokens")
 
     model: str
     data: Path

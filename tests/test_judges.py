@@ -76,6 +76,7 @@ def test_a_refusal_is_shown_and_asked_again_once_its_cause_is_gone(judged, api):
 
 def test_labelled_pairs_give_the_agreement_and_a_corrected_rate(judged):
     pairs = [{"input": f"q{n}", "output_1": "longer", "output_2": "no", "label": 1 + (n < 10)} for n in range(100)]
+    pairs[0]["label"], pairs[-1]["label"] = 2.0, "1"  # As pandas and spreadsheets write them.
     summary = wins(judged, labels=judged.write("labels.json", pairs))
     assert summary["labels"]["agreement"] == 0.9 and summary["corrected_accuracy"] == pytest.approx(0.5 + 0.25 / 0.8)
 

@@ -164,7 +164,7 @@ def _mbpp(row: Row) -> Row:
 
 
 def _labelled_pair(row: Row) -> Row:
-    if (label := str(row.get("label"))) not in ("1", "2"):
+    if (label := str(row.get("label")).removesuffix(".0")) not in ("1", "2"):
         raise Dropped("its label is neither 1 nor 2")
     chosen, rejected = (row.get(f"output_{side}") for side in ("12" if label == "1" else "21"))
     return {"prompt": row.get("input"), "chosen": chosen, "rejected": rejected, "label": None}

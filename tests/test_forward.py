@@ -133,8 +133,10 @@ def test_log_probs_and_gradients_equal_plain_transformers(architecture, checkpoi
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     found.mean().backward()
     expected.mean().backward()
+    # Gemma 4 does not scale its attention. With wide random heads, both paths are over 5e-4 from float64's gradients.
+    tolerance = 5e-4 if architecture in WIDE_HEADS else 1e-4
     for ours, theirs in zip(shared.parameters(), stock.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=0)
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=tolerance, rtol=0)
 
 
 def test_shared_tokens_and_padding_never_reach_the_layers():

@@ -5,6 +5,7 @@ import random
 from functools import partial
 from itertools import pairwise
 
+import families
 import numpy as np
 import pytest
 import torch
@@ -15,6 +16,7 @@ from test_forward import EVERY_MODEL, both_paths, token_lists
 from tiny import make_tokenizer
 
 from fairl_steps.lib.data.chat import Sequence
+from fairl_steps.lib.models.families import text_backbone
 from fairl_steps.lib.prefix import tiled_attention
 from fairl_steps.lib.prefix.batches import batch_of
 from fairl_steps.lib.prefix.forward import limits_of, patch_forward_for_log_probs
@@ -23,6 +25,7 @@ from fairl_steps.lib.prefix.tree import distinct_positions, fold
 from fairl_steps.lib.prefix.walk import Walk
 from fairl_steps.train import estimates, workload
 
+ATTENTION_OUTPUTS = ("o_proj", "self_attn.out_proj")
 micro_batches = st.lists(token_lists.map(lambda rows: rows[:3]), min_size=1, max_size=5)
 
 
@@ -218,6 +221,25 @@ def test_the_manifest_counts_tokens_and_operations_as_worked_by_hand(project, mo
     in_layer = 32 * (32 + 16 + 16 + 32) + 3 * 32 * 64 + 2 * 32
     weights, pairs = 2 * in_layer + 32 + 32 * vocabulary, (1 + 2 + 3 + 4) + (3 + 4 + 5)
     assert manifest["mfu"] == pytest.approx(3 * (2 * 7 * weights + 2 * 4 * 32 * pairs) / 1e7, rel=0.005)
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_one_token_attends_with_the_heads_that_each_layer_really_has(family):
+    model, _ = families.make(family)
+    layers = dict(text_backbone(model).named_modules())
+    values = sum(layer.in_features for name, layer in layers.items() if name.endswith(ATTENTION_OUTPUTS))
+    latent_queries = sum(layer.out_features for name, layer in layers.items() if name.endswith("q_b_proj"))
+    assert estimates.cost_of(model).of_attention([range(1)]) == 2 * (values + (latent_queries or values)) > 0
+
+
+def test_only_the_chosen_experts_count_even_when_zero3_has_taken_their_weights():
+    model, _ = families.make("gemma4", enable_moe_block=True, num_experts=4, top_k_experts=3, moe_intermediate_size=8)
+    text = model.config.get_text_config()
+    expected = model.num_parameters() - text.num_hidden_layers * 3 * text.hidden_size * 8
+    assert estimates.active_parameters(model) == expected
+    for weight in model.parameters():
+        weight.ds_shape, weight.ds_numel, weight.data = weight.shape, weight.numel(), torch.empty(0)
+    assert estimates.active_parameters(model) == expected
 
 
 def test_a_long_row_needs_no_more_activations_than_its_chunk_in_the_estimate(project):

@@ -141,9 +141,9 @@ def estimate(
 def active_parameters(model: PreTrainedModel) -> float:
     """Those that each token goes through."""
     config = model.config.get_text_config()
-    experts = list(expert_weights(model).values())
-    used = (getattr(config, "num_experts_per_tok", None) or 1) / len(experts[0]) if experts else 1
-    return parameters_in(model) - (1 - used) * sum(weight.numel() for weight in experts)
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
+    shapes = (vars(weight).get("ds_shape", weight.shape) for weight in expert_weights(model).values())
+    return parameters_in(model) - sum((experts - chosen) * rows * columns for experts, rows, columns in shapes)
 
 
 def cost_of(model: PreTrainedModel) -> Cost:

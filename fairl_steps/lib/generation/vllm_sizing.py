@@ -3,6 +3,7 @@
 from transformers import PreTrainedConfig
 
 from fairl_steps.core.errors import UserError
+from fairl_steps.lib.models.layer_shapes import head_size, layer_configs
 
 # In GiB on each GPU, beside the weights and the cache: activations and CUDA graphs.
 WORKING_MEMORY = 3
@@ -10,27 +11,18 @@ WORKING_MEMORY = 3
 LEAST_SEQUENCES = 8
 
 
-def _layers(config: PreTrainedConfig) -> list[PreTrainedConfig]:
-    """Each layer's settings. In Gemma 4 they differ."""
-    text = config.get_text_config()
-    return list(text.per_layer_config) if text.is_heterogeneous else [text] * text.num_hidden_layers
-
-
 def _key_heads(layer: PreTrainedConfig) -> int:
     return int(getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads)
 
 
 def cache_bytes_per_token(config: PreTrainedConfig) -> float:
-    sizes = (
-        _key_heads(layer) * (getattr(layer, "head_dim", None) or layer.hidden_size / layer.num_attention_heads)
-        for layer in _layers(config)
-    )
+    sizes = (_key_heads(layer) * head_size(layer) for layer in layer_configs(config))
     return float(2 * 2 * sum(sizes))  # Keys and values, of two bytes each.
 
 
 def possible_sizes(config: PreTrainedConfig, gpus: int) -> list[int]:
     """vLLM divides the attention heads among a server's GPUs, and divides or repeats those of the keys."""
-    shapes = {(layer.num_attention_heads, _key_heads(layer)) for layer in _layers(config)}
+    shapes = {(layer.num_attention_heads, _key_heads(layer)) for layer in layer_configs(config)}
     return [
         n for n in range(1, gpus + 1) if all(heads % n == 0 and 0 in (keys % n, n % keys) for heads, keys in shapes)
     ]

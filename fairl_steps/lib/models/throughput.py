@@ -1,13 +1,17 @@
 """The two sides of MFU: the arithmetic that tokens need, and the rate at which this device can do it."""
 
+import sys
 import time
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from transformers import PreTrainedConfig
 
 from fairl_steps.lib.models import hardware
 from fairl_steps.lib.models.fused_ops import project
+from fairl_steps.lib.models.layer_shapes import head_size, layer_configs
 from fairl_steps.lib.prefix.obstacles import has_sliding_window
 
 
@@ -43,19 +47,23 @@ class Cost:
         """`scored` tokens also go through the output head."""
         return 2 * (tokens * self.active_weights + scored * self.config.hidden_size * self.config.vocab_size)
 
-    def of_attention(self, positions: list[range]) -> float:
-        config = self.config
+    @cached_property
+    def _widths(self) -> Counter[int]:
+        """The total width of the attention heads that look back so many tokens."""
+        config, widths = self.config, Counter[int]()
         usual = "sliding_attention" if has_sliding_window(config) else "full_attention"
         kinds = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
-        window = config.sliding_window if "sliding_attention" in kinds else 0
+        for kind, layer in zip(kinds, layer_configs(config), strict=False):
+            if kind in ("full_attention", "hybrid", "sliding_attention") and hasattr(layer, "num_attention_heads"):
+                reach = layer.sliding_window if kind == "sliding_attention" else sys.maxsize
+                # Latent attention's keys and values differ in size.
+                size = (layer.qk_head_dim + layer.v_head_dim) / 2 if hasattr(layer, "qk_head_dim") else head_size(layer)
+                widths[reach] += round(layer.num_attention_heads * size)
+        return widths
 
+    def of_attention(self, positions: list[range]) -> float:
         def pairs(run: range, reach: int) -> float:
             near = range(run.start, min(run.stop, reach))
             return len(near) * (near.start + near.stop + 1) / 2 + (len(run) - len(near)) * reach
 
-        full = kinds.count("full_attention") + kinds.count("hybrid")
-        total = sum(
-            full * pairs(run, run.stop) + kinds.count("sliding_attention") * pairs(run, window) for run in positions
-        )
-        heads = getattr(config, "num_attention_heads", 0)
-        return 4 * total * (heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size)
+        return 4 * sum(width * pairs(run, reach) for reach, width in self._widths.items() for run in positions)
